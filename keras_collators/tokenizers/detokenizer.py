@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from keras_collators._layer import TensorLayer
 from keras_collators.ops import checks, conversion, stripping
-from keras_collators.tokenizers import _decoders as decoders
-from keras_collators.tokenizers import _spellings as spellings
-from keras_collators.tokenizers._component import MAX_PIECES, Component
+from keras_collators.tokenizers.decoders import steps as decoders
+from keras_collators.tokenizers.decoders import vocabulary
+from keras_collators.tokenizers.loading.json_object import MAX_PIECES, JsonObject
 
 _IGNORED_LABEL = -100
 
@@ -45,16 +45,16 @@ class Detokenizer(TensorLayer):
             )
         self.skip_special_tokens = skip_special_tokens
         is_config = isinstance(tokenizer, str) and tokenizer.startswith("{")
-        self._description = tokenizer if is_config else spellings.describe(tokenizer)
+        self._description = tokenizer if is_config else vocabulary.describe(tokenizer)
 
-        description = Component.parse("the Detokenizer's vocabulary", self._description)
-        pieces = spellings.read_list(description, "pieces", str)
+        description = JsonObject.parse("the Detokenizer's vocabulary", self._description)
+        pieces = vocabulary.read_list(description, "pieces", str)
         added, stripped, special = (
-            set(spellings.read_list(description, key, int))
+            set(vocabulary.read_list(description, key, int))
             for key in ("added_ids", "stripped_ids", "special_ids")
         )
         if not pieces or not all(0 <= index < MAX_PIECES for index in stripped | special):
-            description.reject(f"needs pieces, and ids from 0 to {MAX_PIECES - 1}")
+            description.raise_invalid(f"needs pieces, and ids from 0 to {MAX_PIECES - 1}")
         stripped |= special if skip_special_tokens else set()
         self._stripped = np.array([_IGNORED_LABEL, *sorted(stripped)])
         self._vocab_size = len(pieces)

@@ -9,14 +9,13 @@ import keras
 import tensorflow as tf
 
 from keras_collators._layer import TensorLayer
-from keras_collators.tokenizers import _definitions as definitions
-from keras_collators.tokenizers import _files as files
-from keras_collators.tokenizers import _inputs as text_inputs
-from keras_collators.tokenizers import _options as options_of
-from keras_collators.tokenizers import _template as templates
-from keras_collators.tokenizers._component import Component
-from keras_collators.tokenizers._graphs import Graphs
-from keras_collators.tokenizers._pipeline import Pipeline
+from keras_collators.tokenizers import inputs as text_inputs
+from keras_collators.tokenizers import options as options_of
+from keras_collators.tokenizers.loading import definitions, files
+from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.pipeline import Pipeline
+from keras_collators.tokenizers.processors import template as templates
+from keras_collators.tokenizers.trace_cache import TraceCache
 
 _FLAGS = (
     "add_special_tokens",
@@ -104,13 +103,13 @@ class Tokenizer(TensorLayer):
         self._definition = definition
         with tf.init_scope(), tf.device("CPU:0"):
             self._pipeline = Pipeline(
-                Component.parse("the definition", definition), split_special_tokens
+                JsonObject.parse("the definition", definition), split_special_tokens
             )
         given = dict(zip(_ROLES, (pad_token, mask_token, bos_token, eos_token), strict=True))
         roles = options_of.resolve_roles(self._pipeline, given)
         self.pad_token, self.mask_token, self.bos_token, self.eos_token = roles.values()
         self.spec = options_of.make_spec(self._pipeline, roles, padding_side)
-        self._graphs = Graphs()
+        self._graphs = TraceCache()
         self._parts(is_pair=False, add_special_tokens=add_special_tokens)
 
     @classmethod
@@ -142,8 +141,8 @@ class Tokenizer(TensorLayer):
             raise TypeError(
                 "Tokenizer: `pieces` must be a list of strings, in the order of their ids."
             )
-        settings = Component("from_vocabulary", {"do_lower_case": lowercase})
-        return cls(_compact(definitions.wordpiece(pieces, settings, Component("", {}))), **options)
+        settings = JsonObject("from_vocabulary", {"do_lower_case": lowercase})
+        return cls(_compact(definitions.wordpiece(pieces, settings, JsonObject("", {}))), **options)
 
     @property
     def leading_ids(self) -> tuple[int, ...]:

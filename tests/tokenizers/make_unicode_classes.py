@@ -1,4 +1,4 @@
-"""Writes keras_collators/tokenizers/_unicode_classes.py by asking `tokenizers` itself.
+"""Writes keras_collators/tokenizers/text/unicode_classes.py by asking `tokenizers` itself.
 
 Run it from the repository's root when `tokenizers` moves to a newer Unicode version.
 """
@@ -88,4 +88,6 @@ if __name__ == "__main__":
         f'{name} = """\n{textwrap.fill(" ".join(items), 100, break_on_hyphens=False)}\n"""\n'
         for name, items in classes().items()
     ]
-    Path("keras_collators/tokenizers/_unicode_classes.py").write_text("\n".join([HEADER, *blocks]))
+    Path("keras_collators/tokenizers/text/unicode_classes.py").write_text(
+        "\n".join([HEADER, *blocks])
+    )

@@ -8,17 +8,17 @@ import base64
 import re
 from typing import Any
 
-from keras_collators.tokenizers import _definitions as definitions
-from keras_collators.tokenizers._component import MAX_PIECES, Component
-from keras_collators.tokenizers._definitions import Fields
+from keras_collators.tokenizers.loading import definitions
+from keras_collators.tokenizers.loading.definitions import Fields
+from keras_collators.tokenizers.loading.json_object import MAX_PIECES, JsonObject
 
 _LAYOUTS = ("t5", "mt5", "albert", "debertav2", "xlmroberta")
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _MAX_SENTINELS = 10_000
 
 
-def convert(name: str, content: bytes, settings: Component, added: Component) -> Fields:
-    file = Component(f"SentencePiece model {name}", {})
+def convert(name: str, content: bytes, settings: JsonObject, added: JsonObject) -> Fields:
+    file = JsonObject(f"SentencePiece model {name}", {})
     proto = _parse(file, content)
     layout = _layout(file, name, settings)
     entries = [[piece.piece, piece.score] for piece in proto.pieces]
@@ -72,43 +72,43 @@ def convert(name: str, content: bytes, settings: Component, added: Component) ->
     }
 
 
-def _parse(file: Component, content: bytes) -> Any:
+def _parse(file: JsonObject, content: bytes) -> Any:
     from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2
 
     try:
         proto = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
     except DecodeError as error:
-        file.reject(f"is damaged ({error})")
+        file.raise_invalid(f"is damaged ({error})")
     if len(proto.pieces) > MAX_PIECES:
-        file.reject(f"has more than the limit of {MAX_PIECES} pieces")
+        file.raise_invalid(f"has more than the limit of {MAX_PIECES} pieces")
     # The settings come last in the file, so one that was cut short lacks them.
     if not proto.HasField("normalizer_spec") or not any(p.type == _UNKNOWN for p in proto.pieces):
-        file.reject("is damaged: it lacks its normaliser or its unknown piece")
+        file.raise_invalid("is damaged: it lacks its normaliser or its unknown piece")
     if not all(isinstance(piece.piece, str) for piece in proto.pieces):
-        file.reject("is damaged: a piece is not UTF-8")
+        file.raise_invalid("is damaged: a piece is not UTF-8")
     trainer = proto.trainer_spec
     if trainer.model_type != trainer.UNIGRAM:
-        file.refuse(f"of type {trainer.ModelType.Name(trainer.model_type)}")
+        file.raise_unsupported(f"of type {trainer.ModelType.Name(trainer.model_type)}")
     if trainer.treat_whitespace_as_suffix:
-        file.refuse("with treat_whitespace_as_suffix")
+        file.raise_unsupported("with treat_whitespace_as_suffix")
     if not proto.normalizer_spec.escape_whitespaces:
-        file.refuse("without escape_whitespaces")
+        file.raise_unsupported("without escape_whitespaces")
     if any(piece.type == _UNUSED for piece in proto.pieces):
-        file.refuse("with pieces marked as unused")
+        file.raise_unsupported("with pieces marked as unused")
     return proto
 
 
-def _layout(file: Component, name: str, settings: Component) -> str:
+def _layout(file: JsonObject, name: str, settings: JsonObject) -> str:
     layout = definitions.layout(file.name, settings, _LAYOUTS)
     # That name is fairseq's, whose models number their pieces differently from the file.
     if layout is None and name == "sentencepiece.bpe.model":
-        file.reject("needs a tokenizer_class in tokenizer_config.json to fix its ids")
+        file.raise_invalid("needs a tokenizer_class in tokenizer_config.json to fix its ids")
     settings.forbid("split_by_punct")
     return layout or "plain"
 
 
-def _normalizers(proto: Any, layout: str, settings: Component) -> list[Fields]:
+def _normalizers(proto: Any, layout: str, settings: JsonObject) -> list[Fields]:
     steps: list[Fields] = []
     if layout == "albert":
         steps += [_replace({"String": quotes}, '"') for quotes in ("``", "''")]
@@ -129,7 +129,7 @@ def _replace(pattern: Fields, content: str) -> Fields:
     return {"type": "Replace", "pattern": pattern, "content": content}
 
 
-def _template(proto: Any, layout: str, settings: Component, ids: Fields) -> Fields:
+def _template(proto: Any, layout: str, settings: JsonObject, ids: Fields) -> Fields:
     if layout == "xlmroberta":
         return definitions.around("RobertaProcessing", "<s>", "</s>", ids) | {"trim_offsets": False}
     start = definitions.named_token(settings, "cls_token") or "[CLS]"

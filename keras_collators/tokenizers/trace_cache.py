@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 
-class Graphs:
+class TraceCache:
     """Not trackable, so a SavedModel holds only the traces that its own functions call."""
 
     def __init__(self) -> None:

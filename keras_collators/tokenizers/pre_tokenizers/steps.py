@@ -3,11 +3,11 @@
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.tokenizers import _runs as runs
-from keras_collators.tokenizers import _text as texts
-from keras_collators.tokenizers import _unicode_classes as classes
-from keras_collators.tokenizers._component import Component
-from keras_collators.tokenizers._normalizers import Step
+from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.normalizers.steps import Step
+from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text import stream as texts
+from keras_collators.tokenizers.text import unicode_classes as classes
 
 _OTHER, _LETTER, _NUMBER, _ALONE, _SPACE = range(5)
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
@@ -18,29 +18,29 @@ BYTE_LETTERS = [
 ]
 
 
-def build(components: list[Component]) -> list[Step]:
+def build(components: list[JsonObject]) -> list[Step]:
     for component in components[:-1]:
         if component.kind == "ByteLevel":
-            component.refuse("ahead of another pre-tokenizer")
+            component.raise_unsupported("ahead of another pre-tokenizer")
     return [_step(component) for component in components]
 
 
-def prepend_scheme(metaspace: Component) -> str:
+def prepend_scheme(metaspace: JsonObject) -> str:
     default = "always" if metaspace.get("add_prefix_space", bool, True) else "never"
     scheme = metaspace.get("prepend_scheme", str, default)
     if scheme not in ("always", "first", "never"):
-        metaspace.refuse(f"with prepend_scheme={scheme[:60]!r}")
+        metaspace.raise_unsupported(f"with prepend_scheme={scheme[:60]!r}")
     return scheme
 
 
-def space_mark(metaspace: Component) -> str:
+def space_mark(metaspace: JsonObject) -> str:
     mark = metaspace.get("replacement", str)
     if len(mark) != 1:
-        metaspace.reject(f"needs one character as `replacement`, and has {mark[:60]!r}")
+        metaspace.raise_invalid(f"needs one character as `replacement`, and has {mark[:60]!r}")
     return mark
 
 
-def _step(component: Component) -> Step:
+def _step(component: JsonObject) -> Step:
     match component.kind:
         case "BertPreTokenizer":
             return _split({classes.PUNCTUATION: _ALONE, classes.WHITESPACE: _SPACE})
@@ -54,13 +54,13 @@ def _step(component: Component) -> Step:
         case "Punctuation":
             behavior = component.get("behavior", str, "Isolated")
             if behavior not in ("Isolated", "Contiguous"):
-                component.refuse(f"with behavior={behavior[:60]!r}")
+                component.raise_unsupported(f"with behavior={behavior[:60]!r}")
             return _split({classes.PUNCTUATION: _ALONE if behavior == "Isolated" else _LETTER})
         case "Metaspace":
             return _metaspace(component)
         case "ByteLevel":
             return _byte_level(component)
-    return component.refuse()
+    return component.raise_unsupported()
 
 
 def _split(kinds: dict[str, int]) -> Step:
@@ -69,14 +69,14 @@ def _split(kinds: dict[str, int]) -> Step:
 
     def split(text: texts.Text) -> texts.Text:
         kind = texts.look_up(table, text.chars)
-        starts = text.word_starts | (kind != runs.previous(kind, _OTHER)) | (kind == _ALONE)
+        starts = text.word_starts | (kind != indexing.previous(kind, _OTHER)) | (kind == _ALONE)
         text = text._replace(word_starts=starts)
-        return text.select(runs.positions(kind != _SPACE)) if _SPACE in kinds.values() else text
+        return text.select(indexing.positions(kind != _SPACE)) if _SPACE in kinds.values() else text
 
     return split
 
 
-def _metaspace(component: Component) -> Step:
+def _metaspace(component: JsonObject) -> Step:
     mark, scheme = space_mark(component), prepend_scheme(component)
     splits = component.get("split", bool, True)
 
@@ -93,11 +93,11 @@ def _metaspace(component: Component) -> Step:
 
 def _prefix_words(text: texts.Text, mark: str, only_first: bool = False) -> texts.Text:
     lacking = text.word_starts & ~text.markers & (text.chars != ord(mark))
-    at = runs.positions(lacking & (text.spans[:, 0] == 0) if only_first else lacking)
+    at = indexing.positions(lacking & (text.spans[:, 0] == 0) if only_first else lacking)
     return text.replace(at, tf.zeros_like(at), mark)
 
 
-def _byte_level(component: Component) -> Step:
+def _byte_level(component: JsonObject) -> Step:
     add_prefix_space = component.get("add_prefix_space", bool)
     use_regex = component.get("use_regex", bool, True)
     table = texts.kinds_table(
@@ -109,7 +109,7 @@ def _byte_level(component: Component) -> Step:
             text = _prefix_words(text, " ")
         if use_regex:
             text = text._replace(word_starts=_gpt2_word_starts(text, table))
-        wide = runs.positions((text.chars >= 0x80) & ~text.markers)
+        wide = indexing.positions((text.chars >= 0x80) & ~text.markers)
         text = text.splice(wide, tf.ones_like(wide), *texts.utf8_bytes(tf.gather(text.chars, wide)))
         letters = texts.look_up(np.array(BYTE_LETTERS, np.int32), text.chars)
         return text._replace(chars=tf.where(text.markers, text.chars, letters))
@@ -126,17 +126,17 @@ def _gpt2_word_starts(text: texts.Text, table: np.ndarray) -> tf.Tensor:
     kind = texts.look_up(table, chars)
     space = kind == _SPACE
     # The last of a run of spaces leaves the run, and joins the next word if it is a plain blank.
-    last_space = space & runs.following(~space & ~given, False)
-    after_blank = runs.previous(last_space & (chars == ord(" ")), False)
-    starts = given | last_space | ((kind != runs.previous(kind, _OTHER)) & ~after_blank)
+    last_space = space & indexing.following(~space & ~given, False)
+    after_blank = indexing.previous(last_space & (chars == ord(" ")), False)
+    starts = given | last_space | ((kind != indexing.previous(kind, _OTHER)) & ~after_blank)
 
-    at = runs.positions(starts & (chars == ord("'")))
+    at = indexing.positions(starts & (chars == ord("'")))
     window = tf.minimum(at[:, None] + [1, 2], tf.size(chars) - 1)
     after = tf.where(tf.gather(given, window), 0, tf.gather(chars, window))
     short = tf.reduce_any(after[:, :1] == list(b"stmd"), 1)
     pairs = [list(b"re"), list(b"ve"), list(b"ll")]
     long = tf.reduce_any(tf.reduce_all(after[:, None] == pairs, 2), 1)
-    found = runs.positions(short | long)
+    found = indexing.positions(short | long)
     at, ends = tf.gather(at, found), tf.gather(at + tf.where(short, 2, 3), found)
-    starts = runs.put(starts, at + 1, tf.zeros_like(at, tf.bool))
-    return runs.put(starts, ends, tf.ones_like(ends, tf.bool))
+    starts = indexing.put(starts, at + 1, tf.zeros_like(at, tf.bool))
+    return indexing.put(starts, ends, tf.ones_like(ends, tf.bool))

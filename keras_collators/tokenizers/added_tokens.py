@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_collators.tokenizers import _text as texts
-from keras_collators.tokenizers._component import MAX_PIECES, Component
-from keras_collators.tokenizers._normalizers import WHITESPACE
-from keras_collators.tokenizers._table import Table, fingerprints
+from keras_collators.tokenizers.loading.json_object import MAX_PIECES, JsonObject
+from keras_collators.tokenizers.normalizers.steps import WHITESPACE
+from keras_collators.tokenizers.text import stream as texts
+from keras_collators.tokenizers.text.lookup import Table, fingerprints
 
 # RE2 gives up on much longer patterns.
 MAX_ADDED_BYTES = 200_000
@@ -24,7 +24,7 @@ class AddedToken(NamedTuple):
     rstrip: bool
 
 
-def read(definition: Component) -> list[AddedToken]:
+def read(definition: JsonObject) -> list[AddedToken]:
     tokens = []
     for entry in definition.children("added_tokens"):
         content = entry.get("content", str)

@@ -5,19 +5,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.tokenizers import _added_tokens as added_tokens
-from keras_collators.tokenizers import _model as models
-from keras_collators.tokenizers import _normalizers as normalizers
-from keras_collators.tokenizers import _pre_tokenizers as pre_tokenizers
-from keras_collators.tokenizers import _runs as runs
-from keras_collators.tokenizers import _text as texts
-from keras_collators.tokenizers import _unicode_classes as classes
-from keras_collators.tokenizers import word_starts
-from keras_collators.tokenizers._bpe import BytePairs
-from keras_collators.tokenizers._component import Component
-from keras_collators.tokenizers._template import Template, Tokens
-from keras_collators.tokenizers._unigram import Unigram
-from keras_collators.tokenizers._wordpiece import WordPiece
+from keras_collators.tokenizers import added_tokens, word_starts
+from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.models import base as models
+from keras_collators.tokenizers.models.bpe import BytePairs
+from keras_collators.tokenizers.models.unigram import Unigram
+from keras_collators.tokenizers.models.wordpiece import WordPiece
+from keras_collators.tokenizers.normalizers import steps as normalizers
+from keras_collators.tokenizers.pre_tokenizers import steps as pre_tokenizers
+from keras_collators.tokenizers.processors.template import Template, Tokens
+from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text import stream as texts
+from keras_collators.tokenizers.text import unicode_classes as classes
 
 _MODELS: dict[str, Any] = {"WordPiece": WordPiece, "BPE": BytePairs, "Unigram": Unigram}
 
@@ -25,7 +24,7 @@ _MODELS: dict[str, Any] = {"WordPiece": WordPiece, "BPE": BytePairs, "Unigram": 
 class Pipeline:
     """Holds no resource and no state, so its graph runs wherever tensorflow-text is imported."""
 
-    def __init__(self, definition: Component, split_special_tokens: bool) -> None:
+    def __init__(self, definition: JsonObject, split_special_tokens: bool) -> None:
         self._normalizers = normalizers.build(definition)
         splitters = definition.steps("pre_tokenizer", "pretokenizers")
         self._pre_tokenizers = pre_tokenizers.build(splitters)
@@ -82,23 +81,23 @@ class Pipeline:
     def encode_words(self, words: tf.Tensor, splits: tf.Tensor) -> Tokens:
         """Each word is a text of its own, so offsets count from the word's start."""
         tokens = self.encode(words)
-        numbers, _ = runs.ranges(tf.zeros_like(splits[1:]), runs.lengths_of(splits))
-        word_ids = runs.repeat(numbers, runs.lengths_of(tokens.splits))
+        numbers, _ = indexing.ranges(tf.zeros_like(splits[1:]), indexing.lengths_of(splits))
+        word_ids = indexing.repeat(numbers, indexing.lengths_of(tokens.splits))
         return tokens._replace(word_ids=word_ids, splits=tf.gather(tokens.splits, splits))
 
     def _resolve_markers(self, text: texts.Text, words: tf.Tensor, pieces: models.Pieces) -> Tokens:
         """Gives an added token its id, and ends a row at each row end."""
         heads = tf.gather(text.chars, words[:-1])
-        marked = runs.positions(heads >= texts.ROW_END)
-        markers, counts = tf.gather(heads, marked), runs.lengths_of(pieces.splits)
+        marked = indexing.positions(heads >= texts.ROW_END)
+        markers, counts = tf.gather(heads, marked), indexing.lengths_of(pieces.splits)
         is_added = markers > texts.ROW_END
-        index, edits = runs.splice(
+        index, edits = indexing.splice(
             tf.size(pieces.ids),
             tf.gather(pieces.splits, marked),
             tf.gather(counts, marked),
             tf.cast(is_added, tf.int32),
         )
-        added, row_ends = runs.positions(is_added), runs.positions(~is_added)
+        added, row_ends = indexing.positions(is_added), indexing.positions(~is_added)
         added_words = tf.gather(marked, added)
         splits = tf.concat([[0], tf.gather(edits, row_ends)], 0)
 
@@ -106,9 +105,11 @@ class Pipeline:
             return tf.gather(tf.concat([of_pieces, of_added], 0), index)
 
         ids = merged(pieces.ids, tf.gather(markers, added) - texts.FIRST_ADDED)
-        word_of = runs.repeat(tf.range(tf.size(heads)), counts)
-        first_words = runs.previous(tf.gather(marked, row_ends) + 1, 0)
-        word_ids = merged(word_of, added_words) - runs.repeat(first_words, runs.lengths_of(splits))
+        word_of = indexing.repeat(tf.range(tf.size(heads)), counts)
+        first_words = indexing.previous(tf.gather(marked, row_ends) + 1, 0)
+        word_ids = merged(word_of, added_words) - indexing.repeat(
+            first_words, indexing.lengths_of(splits)
+        )
         added_spans = tf.gather(text.spans, tf.gather(words, added_words))
         offsets = merged(self._offsets(text, words, pieces, word_of), added_spans)
         return Tokens(ids, word_ids, offsets, splits)
@@ -116,7 +117,7 @@ class Pipeline:
     def _offsets(
         self, text: texts.Text, words: tf.Tensor, pieces: models.Pieces, word_of: tf.Tensor
     ) -> tf.Tensor:
-        covered = runs.splits_of(pieces.lengths)
+        covered = indexing.splits_of(pieces.lengths)
         first = covered[:-1] + tf.gather(words - tf.gather(covered, pieces.splits), word_of)
         last = first + tf.maximum(pieces.lengths - 1, 0)
         starts, ends = tf.gather(text.spans[:, 0], first), tf.gather(text.spans[:, 1], last)
@@ -132,24 +133,24 @@ class Pipeline:
         return tf.stack([starts, ends], 1)
 
 
-def _build_model(model: Component) -> Any:
+def _build_model(model: JsonObject) -> Any:
     # Older files leave the type out.
     implied = "Unigram" if isinstance(model.fields.get("vocab"), list) else "WordPiece"
     kind = model.get("type", str, "BPE" if "merges" in model.fields else implied)
     model.name = f"model {kind[:60]}"
     if kind not in _MODELS:
-        model.refuse()
+        model.raise_unsupported()
     return _MODELS[kind](model)
 
 
 def _with_added(
-    definition: Component, pieces: dict[str, int], added: list[added_tokens.AddedToken]
+    definition: JsonObject, pieces: dict[str, int], added: list[added_tokens.AddedToken]
 ) -> dict[str, int]:
     vocabulary, taken = dict(pieces), set(pieces.values())
     for token in added:
         known = vocabulary.get(token.content)
         if known != token.id and (known is not None or token.id in taken):
-            definition.reject(
+            definition.raise_invalid(
                 f"gives the added token {token.content[:60]!r} the id {token.id}, which "
                 "contradicts the vocabulary"
             )

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from keras_collators.tokenizers._component import Component
+from keras_collators.tokenizers.loading.json_object import JsonObject
 from keras_collators.tokenizers.spec import TokenizerSpec
 from keras_collators.tokenizers.tokenizer import Tokenizer
 
@@ -31,10 +31,10 @@ def describe(tokenizer: Any) -> str:
     return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
 
 
-def read_list(description: Component, key: str, item_type: type) -> list[Any]:
+def read_list(description: JsonObject, key: str, item_type: type) -> list[Any]:
     items = description.get(key, list)
     if not all(type(item) is item_type for item in items):
-        description.reject(f"needs a list of {item_type.__name__} as `{key}`")
+        description.raise_invalid(f"needs a list of {item_type.__name__} as `{key}`")
     return items
 
 
@@ -49,7 +49,7 @@ def _read_keras_hub(tokenizer: Any) -> tuple[list[str], dict[str, Any]]:
     if "BytePairTokenizer" in families:
         by_id = {tokenizer.token_to_id(piece): piece for piece in tokenizer.get_vocabulary()}
         if any(piece.endswith("</w>") for piece in by_id.values()):
-            Component("decoder", {}).refuse("of a BPE model that ends words with </w>")
+            JsonObject("decoder", {}).raise_unsupported("of a BPE model that ends words with </w>")
         return [by_id.get(index, "") for index in range(max(by_id) + 1)], {"type": "ByteLevel"}
     raise TypeError(
         "Detokenizer needs a kc.Tokenizer, or a KerasHub WordPiece, byte-pair or SentencePiece "

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any
 
-from keras_collators.tokenizers._pipeline import Pipeline
+from keras_collators.tokenizers.pipeline import Pipeline
 from keras_collators.tokenizers.spec import TokenizerSpec
 
 # For the roles that neither the caller nor the files fill.

@@ -5,16 +5,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_collators.tokenizers import _definitions as definitions
-from keras_collators.tokenizers import _sentencepiece_file as sentencepiece_file
-from keras_collators.tokenizers._component import MAX_FILE_BYTES, Component
+from keras_collators.tokenizers.loading import definitions, sentencepiece_file
+from keras_collators.tokenizers.loading.json_object import MAX_FILE_BYTES, JsonObject
 
 _SENTENCEPIECE_NAMES = ("spiece.model", "spm.model", "sentencepiece.bpe.model", "tokenizer.model")
 
 Locate = Callable[[str], Path | None]
 
 
-def load(source: str | os.PathLike[str], revision: str | None) -> tuple[Component, dict[str, Any]]:
+def load(source: str | os.PathLike[str], revision: str | None) -> tuple[JsonObject, dict[str, Any]]:
     path = Path(source).expanduser()
     if path.is_dir():
         names = [*_SENTENCEPIECE_NAMES, *_other_model(path)]
@@ -56,7 +55,7 @@ def _download(repository: str, name: str, revision: str | None) -> Path | None:
         raise
 
 
-def _load(locate: Locate, model_names: Sequence[str]) -> tuple[Component, dict[str, Any]] | None:
+def _load(locate: Locate, model_names: Sequence[str]) -> tuple[JsonObject, dict[str, Any]] | None:
     settings = _optional(locate, "tokenizer_config.json")
     if "added_tokens_decoder" not in settings.fields:
         settings.fields.update(_optional(locate, "special_tokens_map.json").fields)
@@ -69,7 +68,7 @@ def _load(locate: Locate, model_names: Sequence[str]) -> tuple[Component, dict[s
         "truncation_side": settings.get("truncation_side", str, "right"),
     }
     if path := locate("tokenizer.json"):
-        return Component.parse(str(path), _read_text(path)), options
+        return JsonObject.parse(str(path), _read_text(path)), options
     added = _optional(locate, "added_tokens.json")
     if not settings.get("tokenizer_class", str, None):
         model = _optional(locate, "config.json")
@@ -78,18 +77,18 @@ def _load(locate: Locate, model_names: Sequence[str]) -> tuple[Component, dict[s
     if path := locate("vocab.txt"):
         fields = definitions.wordpiece(_read_pieces(path), settings, added)
     elif (path := locate("vocab.json")) and (merges := locate("merges.txt")):
-        vocabulary = Component.parse(str(path), _read_text(path)).fields
+        vocabulary = JsonObject.parse(str(path), _read_text(path)).fields
         fields = definitions.byte_level(vocabulary, _read_lines(merges), settings, added)
     elif path := next(filter(None, map(locate, model_names)), None):
         fields = sentencepiece_file.convert(path.name, _read(path), settings, added)
     else:
         return None
-    return Component(str(path), fields), options
+    return JsonObject(str(path), fields), options
 
 
-def _optional(locate: Locate, name: str) -> Component:
+def _optional(locate: Locate, name: str) -> JsonObject:
     path = locate(name)
-    return Component.parse(str(path), _read_text(path)) if path else Component(name, {})
+    return JsonObject.parse(str(path), _read_text(path)) if path else JsonObject(name, {})
 
 
 def _read(path: Path) -> bytes:

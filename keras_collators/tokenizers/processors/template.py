@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.tokenizers import _runs as runs
-from keras_collators.tokenizers._component import Component
+from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.text import indexing
 
 MAX_TEMPLATE_LENGTH = 256
 
@@ -31,13 +31,13 @@ class Part(NamedTuple):
 
 
 class Template:
-    def __init__(self, definition: Component, vocab_size: int) -> None:
+    def __init__(self, definition: JsonObject, vocab_size: int) -> None:
         self.single, self.pair = [Part(0)], [Part(0), Part(1, type_id=1)]
         self.trim_offsets = self.keeps_first_space = False
         steps = definition.steps("post_processor", "processors")
         templates = [step for step in steps if step.kind != "ByteLevel"]
         if len(templates) > 1:
-            templates[1].refuse("after another template")
+            templates[1].raise_unsupported("after another template")
         for step in templates:
             self.single, self.pair = _read_parts(step, vocab_size)
         for step in steps:
@@ -52,11 +52,11 @@ class Template:
         return [part for part in parts if add_special_tokens or part.text is not None]
 
 
-def _read_parts(step: Component, vocab_size: int) -> tuple[list[Part], list[Part]]:
+def _read_parts(step: JsonObject, vocab_size: int) -> tuple[list[Part], list[Part]]:
     if step.kind == "TemplateProcessing":
         return _read_template(step, "single", vocab_size), _read_template(step, "pair", vocab_size)
     if step.kind not in ("BertProcessing", "RobertaProcessing"):
-        step.refuse()
+        step.raise_unsupported()
     start, end = (
         _special(step, step.get(key, list)[1:2] or [None], vocab_size)[0] for key in ("cls", "sep")
     )
@@ -66,7 +66,7 @@ def _read_parts(step: Component, vocab_size: int) -> tuple[list[Part], list[Part
     return single, [*single, Part(1, type_id=1), end._replace(type_id=1)]
 
 
-def _read_template(step: Component, key: str, vocab_size: int) -> list[Part]:
+def _read_template(step: JsonObject, key: str, vocab_size: int) -> list[Part]:
     parts = []
     for item in step.children(key):
         is_text = "Sequence" in item.fields
@@ -78,16 +78,18 @@ def _read_template(step: Component, key: str, vocab_size: int) -> list[Part]:
             ids = step.child("special_tokens").child(name).get("ids", list)
             parts += _special(step, ids, vocab_size, type_id)
         if len(parts) > MAX_TEMPLATE_LENGTH:
-            step.reject(f"has more than the limit of {MAX_TEMPLATE_LENGTH} tokens in `{key}`")
+            step.raise_invalid(
+                f"has more than the limit of {MAX_TEMPLATE_LENGTH} tokens in `{key}`"
+            )
     expected = [0] if key == "single" else [0, 1]
     if sorted(part.text for part in parts if part.text is not None) != expected:
-        step.reject(f"must use {' and '.join('AB'[i] for i in expected)} once in `{key}`")
+        step.raise_invalid(f"must use {' and '.join('AB'[i] for i in expected)} once in `{key}`")
     return parts
 
 
-def _special(step: Component, ids: list[Any], vocab_size: int, type_id: int = 0) -> list[Part]:
+def _special(step: JsonObject, ids: list[Any], vocab_size: int, type_id: int = 0) -> list[Part]:
     if not all(type(index) is int and 0 <= index < vocab_size for index in ids):
-        step.reject(f"needs ids from 0 to {vocab_size - 1}, and has {reprlib.repr(ids)}")
+        step.raise_invalid(f"needs ids from 0 to {vocab_size - 1}, and has {reprlib.repr(ids)}")
     return [Part(None, index, type_id) for index in ids]
 
 
@@ -105,7 +107,7 @@ def assemble(
     parts: list[Part], texts: Sequence[Tokens], max_length: int | None, cut_left: bool
 ) -> dict[str, tf.RaggedTensor]:
     """Every feature of the finished rows. The graph drops those that are not used."""
-    lengths = [runs.lengths_of(text.splits) for text in texts]
+    lengths = [indexing.lengths_of(text.splits) for text in texts]
     if max_length is not None:
         lengths = longest_first(lengths, max_length - len(parts) + len(texts))
     # Rows are gathered from a pool: a slot for each part, then the tokens of each text.
@@ -119,14 +121,14 @@ def assemble(
     ]
     counts = [ones if part.text is None else lengths[part.text] for part in parts]
     flat_counts = tf.reshape(tf.stack(counts, 1), [-1])
-    index, splits = runs.ranges(tf.reshape(tf.stack(starts, 1), [-1]), flat_counts)
+    index, splits = indexing.ranges(tf.reshape(tf.stack(starts, 1), [-1]), flat_counts)
 
     def pooled(slots: Any, field: str) -> tf.Tensor:
         pool = [np.asarray(slots, np.int32), *(getattr(text, field) for text in texts)]
         return tf.gather(tf.concat(pool, 0), index)
 
     def per_part(values: list[int]) -> tf.Tensor:
-        return runs.repeat(tf.tile(values, tf.shape(ones)), flat_counts)
+        return indexing.repeat(tf.tile(values, tf.shape(ones)), flat_counts)
 
     features = {
         "input_ids": pooled([part.token_id for part in parts], "ids"),

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_collators.tokenizers import _char_maps as char_maps
-from keras_collators.tokenizers import _runs as runs
-from keras_collators.tokenizers import _text as texts
-from keras_collators.tokenizers import _unicode_classes as classes
-from keras_collators.tokenizers._component import Component
+from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.normalizers import char_maps
+from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text import stream as texts
+from keras_collators.tokenizers.text import unicode_classes as classes
 
 Step = Callable[[texts.Text], texts.Text]
 
@@ -24,7 +24,7 @@ _MAX_GROWTH = 2048
 WHITESPACE = texts.literal("".join(map(chr, texts.members(classes.WHITESPACE))))
 
 
-def build(definition: Component) -> list[Step]:
+def build(definition: JsonObject) -> list[Step]:
     components = definition.steps("normalizer", "normalizers")
     _check_growth(components)
     steps: list[Step] = []
@@ -38,7 +38,7 @@ def build(definition: Component) -> list[Step]:
     return steps
 
 
-def _steps(component: Component) -> list[Step]:
+def _steps(component: JsonObject) -> list[Step]:
     match component.kind:
         case "BertNormalizer":
             lower = component.get("lowercase", bool)
@@ -60,23 +60,25 @@ def _steps(component: Component) -> list[Step]:
             return [_replace(component)]
         case "Strip":
             return [_strip(component.get("strip_left", bool), component.get("strip_right", bool))]
-    return component.refuse()
+    return component.raise_unsupported()
 
 
-def _check_growth(components: list[Component]) -> None:
+def _check_growth(components: list[JsonObject]) -> None:
     """Steps that each lengthen the text would together fill the memory."""
     growth = {"BertNormalizer": 4, "NFC": 4, "NFD": 4, "NFKC": 18, "NFKD": 18, "Precompiled": 64}
     factors = (growth.get(c.kind) or len(c.get("content", str, "")) or 1 for c in components)
     if math.prod(factors) > _MAX_GROWTH:
-        components[-1].reject(f"may make a text over the limit of {_MAX_GROWTH} times as long")
+        components[-1].raise_invalid(
+            f"may make a text over the limit of {_MAX_GROWTH} times as long"
+        )
 
 
-def _replace(component: Component) -> Step:
+def _replace(component: JsonObject) -> Step:
     content, pattern = component.get("content", str), component.child("pattern")
     string = pattern.get("String", str, "")
     source = string or pattern.get("Regex", str)
     if len(source) > _MAX_PATTERN_LENGTH or not (string or _PORTABLE_PATTERN.fullmatch(source)):
-        component.refuse(f"with the pattern {source[:_MAX_PATTERN_LENGTH]!r}")
+        component.raise_unsupported(f"with the pattern {source[:_MAX_PATTERN_LENGTH]!r}")
     regex = texts.literal(string) or re.sub(r"\[.*?\]|\\s", _spell_whitespace, source)
 
     def replace(text: texts.Text) -> texts.Text:
@@ -101,7 +103,7 @@ def _strip(left: bool, right: bool) -> Step:
         starts, ends = _runs_of(texts.look_up(table, text.chars) == 1)
         leading = tf.gather(text.stretch_starts, starts)
         trailing = tf.gather(text.markers, ends)
-        found = runs.positions((leading & left) | (trailing & right))
+        found = indexing.positions((leading & left) | (trailing & right))
         return text.replace(tf.gather(starts, found), tf.gather(ends - starts, found), "")
 
     return strip
@@ -123,15 +125,15 @@ def _normalize_clusters(text: texts.Text, form: str) -> texts.Text:
     table = texts.kinds_table({classes.MARKS: 1, "1161-1175 11A8-11C2": 1})
     starts, ends = _runs_of(texts.look_up(table, text.chars) == 1)
     starts -= tf.cast(~tf.gather(text.stretch_starts, starts), tf.int32)
-    index, splits = runs.ranges(starts, ends - starts)
+    index, splits = indexing.ranges(starts, ends - starts)
     clusters = texts.encode(tf.gather(text.chars, index), splits)
     chars, splits = texts.decode(tensorflow_text.normalize_utf8(clusters, form))
-    lengths = runs.lengths_of(splits)
-    sources = tf.minimum(runs.ranges(starts, lengths)[0], runs.repeat(ends - 1, lengths))
+    lengths = indexing.lengths_of(splits)
+    sources = tf.minimum(indexing.ranges(starts, lengths)[0], indexing.repeat(ends - 1, lengths))
     return text.splice(starts, ends - starts, chars, lengths, tf.gather(text.spans, sources))
 
 
 def _runs_of(flags: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Where runs of true flags start and end. The last flag, a row end's, is false."""
-    edges = runs.positions(flags != runs.previous(flags, False))
+    edges = indexing.positions(flags != indexing.previous(flags, False))
     return edges[::2], edges[1::2]

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Sequence
 
-from keras_collators.tokenizers import _pre_tokenizers as pre_tokenizers
-from keras_collators.tokenizers._component import Component
+from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.pre_tokenizers import steps as pre_tokenizers
 
 _BYTE_OF = {chr(letter): byte for byte, letter in enumerate(pre_tokenizers.BYTE_LETTERS)}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -19,7 +19,7 @@ _CLEANUP = [
 
 
 def spell(
-    definition: Component, pieces: Sequence[str], added: Collection[int], first: bool
+    definition: JsonObject, pieces: Sequence[str], added: Collection[int], first: bool
 ) -> list[bytes]:
     """The bytes of each piece, as the `first` of a row or as a later one."""
     steps = definition.steps("decoder", "decoders")
@@ -28,7 +28,7 @@ def spell(
     kinds = [step.kind for step in steps]
     for step in steps:
         if step.kind != "ByteFallback" and kinds not in ([step.kind], ["ByteFallback", step.kind]):
-            step.refuse("in a sequence of decoders")
+            step.raise_unsupported("in a sequence of decoders")
     spelled = _spell_with(steps[-1], pieces, added, first)
     if kinds[0] == "ByteFallback":
         for index, piece in enumerate(pieces):
@@ -38,7 +38,7 @@ def spell(
 
 
 def _spell_with(
-    step: Component, pieces: Sequence[str], added: Collection[int], first: bool
+    step: JsonObject, pieces: Sequence[str], added: Collection[int], first: bool
 ) -> list[bytes]:
     match step.kind:
         case "WordPiece":
@@ -57,7 +57,7 @@ def _spell_with(
                 piece.encode() if index in added else _from_letters(piece)
                 for index, piece in enumerate(pieces)
             ]
-    return step.refuse()
+    return step.raise_unsupported()
 
 
 def _from_letters(piece: str) -> bytes:

@@ -3,10 +3,10 @@
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.tokenizers import _model as models
-from keras_collators.tokenizers import _runs as runs
-from keras_collators.tokenizers import _text as texts
-from keras_collators.tokenizers._component import MAX_PIECE_LENGTH, Component
+from keras_collators.tokenizers.loading.json_object import MAX_PIECE_LENGTH, JsonObject
+from keras_collators.tokenizers.models import base as models
+from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text import stream as texts
 
 _MAX_PIECE_BYTES = 256  # the kernel's limit
 _MAX_VOCABULARY_BYTES = 2**23
@@ -15,7 +15,7 @@ _UNKNOWN = b"\xff"
 
 
 class WordPiece:
-    def __init__(self, model: Component) -> None:
+    def __init__(self, model: JsonObject) -> None:
         import tensorflow_text
 
         self.vocabulary = models.read_vocabulary(model, model.get("vocab", dict))
@@ -23,7 +23,7 @@ class WordPiece:
         self.prefix = model.get("continuing_subword_prefix", str)
         self._max_length = model.index("max_input_chars_per_word", MAX_PIECE_LENGTH + 1)
         if not self.prefix or "\0" in self.prefix or len(self.prefix) > 16:
-            model.refuse(f"with continuing_subword_prefix={self.prefix[:60]!r}")
+            model.raise_unsupported(f"with continuing_subword_prefix={self.prefix[:60]!r}")
         pieces = [piece for piece in self.vocabulary if self._is_reachable(piece)]
         _check_pieces(model, pieces)
         self._ids = np.array([self.unknown_id, *map(self.vocabulary.get, pieces)], np.int32)
@@ -38,16 +38,18 @@ class WordPiece:
                 no_pretokenization=True,
             )
         except RuntimeError as error:
-            model.reject(f"has a vocabulary that tensorflow-text cannot take ({str(error)[:200]})")
+            model.raise_invalid(
+                f"has a vocabulary that tensorflow-text cannot take ({str(error)[:200]})"
+            )
 
     def _is_reachable(self, piece: str) -> bool:
         fits = len(piece.removeprefix(self.prefix)) <= self._max_length
         return fits and piece != ""
 
     def __call__(self, chars: tf.Tensor, splits: tf.Tensor) -> models.Pieces:
-        sizes = runs.lengths_of(splits)
-        overlong = runs.positions(sizes > self._max_length)
-        words = runs.put(
+        sizes = indexing.lengths_of(splits)
+        overlong = indexing.positions(sizes > self._max_length)
+        words = indexing.put(
             texts.encode(chars, splits), overlong, tf.fill(tf.shape(overlong), _UNKNOWN)
         )
         pieces = self._kernel.tokenize(words)
@@ -56,15 +58,15 @@ class WordPiece:
         lengths = tf.gather(self._lengths, pieces.values) - len(self.prefix)
         first = tf.gather(pieces.values, splits[:-1])
         first_lengths = tf.where(first == 0, sizes, tf.gather(self._lengths, first))
-        lengths = runs.put(lengths, splits[:-1], first_lengths)
+        lengths = indexing.put(lengths, splits[:-1], first_lengths)
         return models.Pieces(tf.gather(self._ids, pieces.values), lengths, splits)
 
 
-def _check_pieces(model: Component, pieces: list[str]) -> None:
+def _check_pieces(model: JsonObject, pieces: list[str]) -> None:
     sizes = [len(piece.encode()) for piece in pieces]
     if max(sizes, default=0) > _MAX_PIECE_BYTES:
-        model.reject(f"has a piece over the limit of {_MAX_PIECE_BYTES} bytes")
+        model.raise_invalid(f"has a piece over the limit of {_MAX_PIECE_BYTES} bytes")
     if sum(sizes) > _MAX_VOCABULARY_BYTES:
-        model.reject(f"has pieces over the limit of {_MAX_VOCABULARY_BYTES} bytes in all")
+        model.raise_invalid(f"has pieces over the limit of {_MAX_VOCABULARY_BYTES} bytes in all")
     if any("\0" in piece for piece in pieces):
-        model.refuse("with a NUL character in a piece")
+        model.raise_unsupported("with a NUL character in a piece")

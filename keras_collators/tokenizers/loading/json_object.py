@@ -13,17 +13,17 @@ MAX_STEPS = 16
 _REQUIRED: Any = object()
 
 
-class Component:
+class JsonObject:
     """A JSON object, and the name that errors call it by."""
 
     def __init__(self, name: str, fields: Any) -> None:
         self.name = name
         if not isinstance(fields, dict):
-            self.reject(f"must be a JSON object, not {reprlib.repr(fields)}")
+            self.raise_invalid(f"must be a JSON object, not {reprlib.repr(fields)}")
         self.fields: dict[str, Any] = fields
 
     @classmethod
-    def parse(cls, name: str, text: str) -> "Component":
+    def parse(cls, name: str, text: str) -> "JsonObject":
         if len(text) > MAX_FILE_BYTES:
             raise ValueError(f"Tokenizer: {name} is over the limit of {MAX_FILE_BYTES} bytes.")
         try:
@@ -47,46 +47,46 @@ class Component:
             return default
         if not isinstance(value, expected) or (expected is int and isinstance(value, bool)):
             name = getattr(expected, "__name__", expected)
-            self.reject(f"needs `{key}` of type {name}, and has {reprlib.repr(value)}")
+            self.raise_invalid(f"needs `{key}` of type {name}, and has {reprlib.repr(value)}")
         return value
 
     def index(self, key: str, size: int, default: Any = _REQUIRED) -> Any:
         """An integer field from 0 to `size - 1`."""
         value = self.get(key, int, default)
         if value is not None and not 0 <= value < size:
-            self.reject(f"needs `{key}` from 0 to {size - 1}, and has {reprlib.repr(value)}")
+            self.raise_invalid(f"needs `{key}` from 0 to {size - 1}, and has {reprlib.repr(value)}")
         return value
 
-    def child(self, key: str) -> "Component":
-        return Component(key, self.get(key, dict))
+    def child(self, key: str) -> "JsonObject":
+        return JsonObject(key, self.get(key, dict))
 
-    def steps(self, key: str, list_key: str) -> list["Component"]:
+    def steps(self, key: str, list_key: str) -> list["JsonObject"]:
         """The optional component under `key`, with every Sequence in it spelled out."""
         pending, found = [] if self.fields.get(key) is None else [self.fields[key]], []
         while pending:
-            step = Component(key, pending.pop())
+            step = JsonObject(key, pending.pop())
             if step.kind == "Sequence":
                 pending += reversed(step.get(list_key, list))
             else:
-                found.append(Component(f"{key} {step.kind[:60]}", step.fields))
+                found.append(JsonObject(f"{key} {step.kind[:60]}", step.fields))
             if len(found) > MAX_STEPS:
-                step.reject(f"has more than the limit of {MAX_STEPS} steps")
+                step.raise_invalid(f"has more than the limit of {MAX_STEPS} steps")
         return found
 
-    def children(self, key: str) -> Iterator["Component"]:
-        return (Component(f"an entry of {key}", item) for item in self.get(key, list, []))
+    def children(self, key: str) -> Iterator["JsonObject"]:
+        return (JsonObject(f"an entry of {key}", item) for item in self.get(key, list, []))
 
     def forbid(self, *keys: str) -> None:
         """Refuses options that are switched on."""
         for key in keys:
             if self.fields.get(key):
-                self.refuse(f"with {key}={reprlib.repr(self.fields[key])}")
+                self.raise_unsupported(f"with {key}={reprlib.repr(self.fields[key])}")
 
-    def refuse(self, detail: str = "") -> NoReturn:
+    def raise_unsupported(self, detail: str = "") -> NoReturn:
         raise ValueError(
             f"Tokenizer does not support the {f'{self.name} {detail}'.strip()}, and will not "
             "approximate it. Tokenize with its own library, and give the ids to a collator."
         )
 
-    def reject(self, problem: str) -> NoReturn:
+    def raise_invalid(self, problem: str) -> NoReturn:
         raise ValueError(f"Tokenizer: {self.name} {problem}. Check the tokenizer's files.")

@@ -5,11 +5,11 @@ import reprlib
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.tokenizers import _model as models
-from keras_collators.tokenizers import _runs as runs
-from keras_collators.tokenizers import _text as texts
-from keras_collators.tokenizers import _ties as ties
-from keras_collators.tokenizers._component import Component
+from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.models import base as models
+from keras_collators.tokenizers.models import unigram_rescoring
+from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text import stream as texts
 
 _UNKNOWN_PENALTY = 10.0
 _MAX_SCORE = 1e30
@@ -24,8 +24,10 @@ class Unigram:
     So the length of every piece is known, which the kernel would not tell.
     """
 
-    def __init__(self, model: Component) -> None:
-        entries = [(piece, ties.as_parsed(score)) for piece, score in _read_entries(model)]
+    def __init__(self, model: JsonObject) -> None:
+        entries = [
+            (piece, unigram_rescoring.as_parsed(score)) for piece, score in _read_entries(model)
+        ]
         self.vocabulary = models.read_vocabulary(
             model, {piece: index for index, (piece, _) in enumerate(entries)}
         )
@@ -38,13 +40,15 @@ class Unigram:
         scores = {piece: score for piece, score in entries if piece}
         spelling = "".join(scores)
         if "\0" in spelling:
-            model.refuse("with a NUL character in a piece")
+            model.raise_unsupported("with a NUL character in a piece")
         if len(spelling.encode()) > _MAX_VOCABULARY_BYTES:
-            model.reject(f"has pieces over the limit of {_MAX_VOCABULARY_BYTES} bytes in all")
+            model.raise_invalid(
+                f"has pieces over the limit of {_MAX_VOCABULARY_BYTES} bytes in all"
+            )
         letters = set(spelling)
         stand_in = next((c for c in map(chr, range(0xF0000, 0xFFFFE)) if c not in letters), None)
         if stand_in is None:
-            model.refuse("with every private character in its vocabulary")
+            model.raise_unsupported("with every private character in its vocabulary")
         self._stand_in = ord(stand_in)
         self._known = np.zeros(max(map(ord, letters), default=0) + 2, np.uint8)
         self._known[list(map(ord, letters))] = 1
@@ -54,7 +58,7 @@ class Unigram:
         ids = (self.vocabulary.get(piece, self.unknown_id) for piece in scores)
         self._ids = np.fromiter(ids, np.int32)
         self._lengths = np.fromiter(map(len, scores), np.int32)
-        self._break_ties = ties.TieBreaker(scores)
+        self._break_ties = unigram_rescoring.TieBreaker(scores)
         self._kernel = _build_kernel(scores)
 
     def __call__(self, chars: tf.Tensor, splits: tf.Tensor) -> models.Pieces:
@@ -71,33 +75,35 @@ class Unigram:
         """Makes one token of the unknown characters that follow each other in a word."""
         unknown = pieces.ids == self.unknown_id
         word_starts = pieces.splits[:-1]
-        kept = ~(unknown & runs.previous(unknown, False))
-        kept = texts.splits_at(runs.put(kept, word_starts, tf.ones_like(word_starts, tf.bool)))
-        lengths = runs.lengths_of(tf.gather(runs.splits_of(pieces.lengths), kept))
+        kept = ~(unknown & indexing.previous(unknown, False))
+        kept = texts.splits_at(indexing.put(kept, word_starts, tf.ones_like(word_starts, tf.bool)))
+        lengths = indexing.lengths_of(tf.gather(indexing.splits_of(pieces.lengths), kept))
         splits = tf.searchsorted(kept, pieces.splits)
         return models.Pieces(tf.gather(pieces.ids, kept[:-1]), lengths, splits)
 
     def _spell_unknown(self, pieces: models.Pieces, chars: tf.Tensor) -> models.Pieces:
         """Gives an unknown character a token for each byte. The last one covers the character."""
-        at = runs.positions((pieces.ids == self.unknown_id) & (pieces.lengths == 1))
-        unknown = tf.gather(chars, tf.gather(runs.splits_of(pieces.lengths), at))
+        at = indexing.positions((pieces.ids == self.unknown_id) & (pieces.lengths == 1))
+        unknown = tf.gather(chars, tf.gather(indexing.splits_of(pieces.lengths), at))
         spelled, counts = texts.utf8_bytes(unknown)
-        index, _ = runs.splice(tf.size(pieces.ids), at, tf.ones_like(at), counts)
+        index, _ = indexing.splice(tf.size(pieces.ids), at, tf.ones_like(at), counts)
         ids = tf.concat([pieces.ids, tf.gather(self._byte_ids, spelled)], 0)
-        last = runs.put(tf.zeros_like(spelled), tf.cumsum(counts) - 1, tf.ones_like(counts))
+        last = indexing.put(tf.zeros_like(spelled), tf.cumsum(counts) - 1, tf.ones_like(counts))
         lengths = tf.concat([pieces.lengths, last], 0)
-        growth = tf.gather(runs.splits_of(counts - 1), tf.searchsorted(at, pieces.splits))
+        growth = tf.gather(indexing.splits_of(counts - 1), tf.searchsorted(at, pieces.splits))
         return models.Pieces(
             tf.gather(ids, index), tf.gather(lengths, index), pieces.splits + growth
         )
 
 
-def _read_entries(model: Component) -> list[list]:
+def _read_entries(model: JsonObject) -> list[list]:
     entries = model.get("vocab", list)
     for entry in entries:
         types = list(map(type, entry)) if isinstance(entry, list) else None
         if types not in ([str, float], [str, int]) or not abs(entry[1]) < _MAX_SCORE:
-            model.reject(f"needs a piece and a score in each entry, and has {reprlib.repr(entry)}")
+            model.raise_invalid(
+                f"needs a piece and a score in each entry, and has {reprlib.repr(entry)}"
+            )
     return entries
 
 

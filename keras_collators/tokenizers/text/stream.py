@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.tokenizers import _runs as runs
+from keras_collators.tokenizers.text import indexing
 
 ROW_END = 0x110000
 FIRST_ADDED = ROW_END + 1
@@ -33,7 +33,7 @@ class Text(NamedTuple):
     def stretch_starts(self) -> tf.Tensor:
         """True for each marker, and for the first character of each stretch between markers."""
         markers = self.markers
-        return markers | runs.previous(markers, True)
+        return markers | indexing.previous(markers, True)
 
     def select(self, at: tf.Tensor) -> "Text":
         return Text(*(tf.gather(values, at) for values in self))
@@ -50,14 +50,14 @@ class Text(NamedTuple):
 
         New characters take the span of the character at their position, unless given `spans`.
         """
-        index, _ = runs.splice(tf.size(self.chars), at, removed, lengths)
-        anchors = runs.repeat(at, lengths)
+        index, _ = indexing.splice(tf.size(self.chars), at, removed, lengths)
+        anchors = indexing.repeat(at, lengths)
         spans = tf.gather(self.spans, anchors) if spans is None else spans
         sources = tf.gather(tf.concat([tf.range(tf.size(self.chars)), anchors], 0), index)
         return Text(
             tf.gather(tf.concat([self.chars, chars], 0), index),
             tf.gather(tf.concat([self.spans, spans], 0), index),
-            tf.gather(self.word_starts, sources) & (sources != runs.previous(sources, -1)),
+            tf.gather(self.word_starts, sources) & (sources != indexing.previous(sources, -1)),
         )
 
     def replace(
@@ -72,8 +72,8 @@ class Text(NamedTuple):
 def read(strings: tf.Tensor) -> Text:
     """Decodes a vector of strings. Invalid UTF-8 becomes U+FFFD."""
     chars, splits = decode(strings + " ")
-    chars = runs.put(chars, splits[1:] - 1, tf.fill(tf.shape(strings), ROW_END))
-    starts, _ = runs.ranges(tf.zeros_like(splits[1:]), runs.lengths_of(splits))
+    chars = indexing.put(chars, splits[1:] - 1, tf.fill(tf.shape(strings), ROW_END))
+    starts, _ = indexing.ranges(tf.zeros_like(splits[1:]), indexing.lengths_of(splits))
     return Text(chars, tf.stack([starts, starts + 1], 1), tf.zeros_like(chars, tf.bool))
 
 
@@ -90,7 +90,7 @@ def encode(chars: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
 
 
 def splits_at(starts: tf.Tensor) -> tf.Tensor:
-    return runs.positions(tf.concat([starts, [True]], 0))
+    return indexing.positions(tf.concat([starts, [True]], 0))
 
 
 def find(text: Text, pattern: str) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -101,7 +101,7 @@ def find(text: Text, pattern: str) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     lengths = tf.strings.length(parts, "UTF8_CHAR")
     starts = tf.cumsum(lengths, exclusive=True)
     # Every other part is a match, unless it is the character that spells a marker.
-    found = 2 * runs.positions(tf.gather(text.chars, starts[1::2]) < ROW_END) + 1
+    found = 2 * indexing.positions(tf.gather(text.chars, starts[1::2]) < ROW_END) + 1
     return tf.gather(starts, found), tf.gather(lengths, found), tf.gather(parts, found)
 
 
@@ -117,8 +117,8 @@ def utf8_lengths(chars: tf.Tensor) -> tf.Tensor:
 def utf8_bytes(chars: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The bytes of all characters in a row, and how many each has."""
     lengths = utf8_lengths(chars)
-    index, _ = runs.ranges(tf.zeros_like(lengths), lengths)
-    chars, length = runs.repeat(chars, lengths), runs.repeat(lengths, lengths)
+    index, _ = indexing.ranges(tf.zeros_like(lengths), lengths)
+    chars, length = indexing.repeat(chars, lengths), indexing.repeat(lengths, lengths)
     bits = tf.bitwise.right_shift(chars, 6 * (length - 1 - index))
     leading = tf.gather([0, 0, 0xC0, 0xE0, 0xF0], length)
     return tf.where(index == 0, leading + bits, 0x80 + bits % 64), lengths
@@ -126,7 +126,7 @@ def utf8_bytes(chars: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 @functools.cache
 def members(ranges: str) -> np.ndarray:
-    """The code points in a class of `_unicode_classes`."""
+    """The code points in a class of `unicode_classes`."""
     bounds = ([int(code, 16) for code in item.split("-")] for item in ranges.split())
     return np.concatenate([np.arange(pair[0], pair[-1] + 1) for pair in bounds])
 

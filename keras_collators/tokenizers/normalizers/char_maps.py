@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.tokenizers import _runs as runs
-from keras_collators.tokenizers import _text as texts
-from keras_collators.tokenizers import _unicode_classes as classes
-from keras_collators.tokenizers._component import Component
-from keras_collators.tokenizers._table import Table
+from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text import stream as texts
+from keras_collators.tokenizers.text import unicode_classes as classes
+from keras_collators.tokenizers.text.lookup import Table
 
 Mapping = dict[int, str]
 
@@ -42,12 +42,12 @@ class CharMap:
         return self.apply(text, texts.look_up(self.table, text.chars))
 
     def apply(self, text: texts.Text, rules: tf.Tensor) -> texts.Text:
-        at = runs.positions(rules > 0)
+        at = indexing.positions(rules > 0)
         rules, splits = tf.gather(rules, at), tf.constant(self._splits)
         starts = tf.gather(splits, rules)
         lengths = tf.gather(splits, rules + 1) - starts
-        chars = tf.gather(self._chars, runs.ranges(starts, lengths)[0])
-        old = runs.repeat(tf.gather(text.chars, at), lengths)
+        chars = tf.gather(self._chars, indexing.ranges(starts, lengths)[0])
+        old = indexing.repeat(tf.gather(text.chars, at), lengths)
         return text.splice(at, tf.ones_like(at), tf.where(chars == ord(_SELF), old, chars), lengths)
 
 
@@ -98,14 +98,14 @@ class Precompiled:
     one. Everything else goes a character at a time.
     """
 
-    def __init__(self, component: Component) -> None:
+    def __init__(self, component: JsonObject) -> None:
         try:
             blob = base64.b64decode(component.get("precompiled_charsmap", str, ""), validate=True)
             rules = dict(_short_rules(blob)) if blob else {}
         except (ValueError, IndexError) as error:
-            component.reject(f"has a damaged precompiled_charsmap ({error})")
+            component.raise_invalid(f"has a damaged precompiled_charsmap ({error})")
         if len(set(rules.values())) > _MAX_RULES - 2:
-            component.reject(f"has more than the limit of {_MAX_RULES - 2} replacements")
+            component.raise_invalid(f"has more than the limit of {_MAX_RULES - 2} replacements")
         longer = {_pack(key): output for key, output in rules.items() if 2 <= len(key) <= 3}
         singles = {ord(key): output for key, output in rules.items() if len(key) == 1}
         self._map = CharMap(singles, tuple(longer.values()))
@@ -121,7 +121,7 @@ class Precompiled:
     def __call__(self, text: texts.Text) -> texts.Text:
         rules = texts.look_up(self._map.table, text.chars)
         joined = self._continues_grapheme(text.chars)
-        heads = runs.positions(~joined & runs.following(joined, False))
+        heads = indexing.positions(~joined & indexing.following(joined, False))
         window = tf.minimum(heads[:, None] + tf.range(4), tf.size(joined) - 1)
         tails = tf.math.cumprod(tf.cast(tf.gather(joined, window[:, 1:]), tf.int32), axis=1)
         inside = tf.pad(tails, [[0, 0], [1, 0]], constant_values=1)
@@ -130,16 +130,18 @@ class Precompiled:
         for count in (2, 3):
             whole = tf.where(whole > 0, whole, self._rule_for(chars[:, :count]))
         short = tf.reduce_sum(texts.utf8_lengths(chars) * inside, 1) < 6
-        replaced = runs.positions(short & (whole > 0))
+        replaced = indexing.positions(short & (whole > 0))
         heads = tf.gather(heads, replaced)
-        dropped, _ = runs.ranges(heads + 1, tf.gather(tf.reduce_sum(tails, 1), replaced))
-        rules = runs.put(rules, heads, tf.gather(whole, replaced))
-        return self._map.apply(text, runs.put(rules, dropped, tf.fill(tf.shape(dropped), _DELETE)))
+        dropped, _ = indexing.ranges(heads + 1, tf.gather(tf.reduce_sum(tails, 1), replaced))
+        rules = indexing.put(rules, heads, tf.gather(whole, replaced))
+        return self._map.apply(
+            text, indexing.put(rules, dropped, tf.fill(tf.shape(dropped), _DELETE))
+        )
 
     def _continues_grapheme(self, chars: tf.Tensor) -> tf.Tensor:
         kinds = tf.where(chars >= texts.ROW_END, _CONTROL, texts.look_up(self._kinds, chars))
-        before = runs.previous(kinds, _CONTROL)
-        crlf = (chars == ord("\n")) & (runs.previous(chars, 0) == ord("\r"))
+        before = indexing.previous(kinds, _CONTROL)
+        crlf = (chars == ord("\n")) & (indexing.previous(chars, 0) == ord("\r"))
         attached = (kinds == _TAIL) | (before == _HEAD)
         return crlf | (attached & (kinds != _CONTROL) & (before != _CONTROL))
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.tokenizers import _runs as runs
-from keras_collators.tokenizers._table import Table, fingerprints
+from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text.lookup import Table, fingerprints
 
 # Scoring takes a round for each byte.
 MAX_WORD_BYTES = 1024
@@ -43,46 +43,48 @@ class TieBreaker:
     def __call__(self, words: tf.Tensor, ids: tf.Tensor, splits: tf.Tensor) -> Any:
         """Corrects the pieces that the kernel found for `words`."""
         roots = tf.gather(self._roots, ids)
-        word_of = runs.repeat(tf.range(tf.size(words)), runs.lengths_of(splits))
-        swappable = (roots == runs.previous(roots, -1)) & (ids != runs.previous(ids, -1))
-        swappable &= word_of == runs.previous(word_of, -1)
+        word_of = indexing.repeat(tf.range(tf.size(words)), indexing.lengths_of(splits))
+        swappable = (roots == indexing.previous(roots, -1)) & (ids != indexing.previous(ids, -1))
+        swappable &= word_of == indexing.previous(word_of, -1)
         swappable &= tf.gather(tf.strings.length(words), word_of) <= MAX_WORD_BYTES
-        tied = tf.unique(tf.gather(word_of, runs.positions(swappable))).y
+        tied = tf.unique(tf.gather(word_of, indexing.positions(swappable))).y
 
         def rescored() -> tuple[tf.Tensor, tf.Tensor]:
             new_ids, new_splits = self._best_pieces(tf.gather(words, tied))
-            starts = runs.put(splits[:-1], tied, tf.size(ids) + new_splits[:-1])
-            counts = runs.put(runs.lengths_of(splits), tied, runs.lengths_of(new_splits))
-            index, all_splits = runs.ranges(starts, counts)
+            starts = indexing.put(splits[:-1], tied, tf.size(ids) + new_splits[:-1])
+            counts = indexing.put(
+                indexing.lengths_of(splits), tied, indexing.lengths_of(new_splits)
+            )
+            index, all_splits = indexing.ranges(starts, counts)
             return tf.gather(tf.concat([ids, new_ids], 0), index), all_splits
 
         return tf.cond(tf.size(tied) > 0, rescored, lambda: (ids, splits))
 
     def _best_pieces(self, words: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Viterbi's algorithm, over the bytes of all words at once."""
-        bounds = runs.splits_of(tf.strings.length(words))
+        bounds = indexing.splits_of(tf.strings.length(words))
         last_piece = self._search(tf.strings.reduce_join(words), bounds)
         sizes = tf.constant(self._sizes)
 
         def step_back(starts: tf.Tensor, ends: tf.Tensor, chosen: tf.Tensor) -> Any:
-            chosen = runs.put(chosen, ends, tf.ones_like(ends, tf.bool))
+            chosen = indexing.put(chosen, ends, tf.ones_like(ends, tf.bool))
             ends -= tf.gather(sizes, tf.gather(last_piece, ends))
-            going = runs.positions(ends > starts)
+            going = indexing.positions(ends > starts)
             return tf.gather(starts, going), tf.gather(ends, going), chosen
 
         state = (bounds[:-1], bounds[1:], tf.zeros_like(last_piece, tf.bool))
         *_, chosen = tf.while_loop(
             lambda starts, *_: tf.size(starts) > 0, step_back, state, (_VECTOR,) * 3
         )
-        ends = runs.positions(chosen)
+        ends = indexing.positions(chosen)
         return tf.gather(last_piece, ends), tf.searchsorted(ends, bounds, side="right")
 
     def _search(self, joined: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
         """For each byte position, the last piece of the best path from its word's start."""
-        lengths = runs.lengths_of(bounds)
+        lengths = indexing.lengths_of(bounds)
 
         def extend(length: tf.Tensor, best: tf.Tensor, last_piece: tf.Tensor) -> Any:
-            ends = tf.gather(bounds, runs.positions(lengths >= length)) + length
+            ends = tf.gather(bounds, indexing.positions(lengths >= length)) + length
             # Longest first, since the first of equal totals wins.
             sizes = tf.range(tf.minimum(length, self._sizes.max()), 0, -1)
             starts = ends[:, None] - sizes
@@ -91,8 +93,8 @@ class TieBreaker:
             before = tf.where(sizes == length, np.float64(0), tf.gather(best, starts))
             totals = before + tf.gather(np.append(-np.inf, self._scores), pieces + 1)
             winners = tf.gather(pieces, tf.argmax(totals, 1), batch_dims=1)
-            best = runs.put(best, ends, tf.reduce_max(totals, 1))
-            return length + 1, best, runs.put(last_piece, ends, winners)
+            best = indexing.put(best, ends, tf.reduce_max(totals, 1))
+            return length + 1, best, indexing.put(last_piece, ends, winners)
 
         size, longest = bounds[-1:] + 1, tf.reduce_max(lengths)
         state = (1, tf.zeros(size, tf.float64), tf.zeros(size, tf.int32))

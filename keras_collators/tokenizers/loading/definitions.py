@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from keras_collators.tokenizers._component import Component
+from keras_collators.tokenizers.loading.json_object import JsonObject
 
 Fields = dict[str, Any]
 
@@ -24,7 +24,7 @@ _GPT2_LAYOUTS = ("gpt2", "gptj", "gptneo")
 _FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 
 
-def named_token(settings: Component, *keys: str) -> str | None:
+def named_token(settings: JsonObject, *keys: str) -> str | None:
     """The first token that tokenizer_config.json gives under one of `keys`."""
     for key in keys:
         if token := settings.get(key, str | dict, None):
@@ -32,7 +32,7 @@ def named_token(settings: Component, *keys: str) -> str | None:
     return None
 
 
-def layout(file_name: str, settings: Component, supported: Sequence[str]) -> str | None:
+def layout(file_name: str, settings: JsonObject, supported: Sequence[str]) -> str | None:
     """A bare vocabulary does not say how it is used: the class that the folder declares does."""
     declared = settings.get("tokenizer_class", str, None)
     if declared is None:
@@ -40,11 +40,11 @@ def layout(file_name: str, settings: Component, supported: Sequence[str]) -> str
     name = re.sub("[-_]|Tokenizer(Fast)?$", "", declared).lower()
     if name not in supported:
         detail = f"in the layout of {declared[:60]} without a tokenizer.json"
-        Component(file_name, {}).refuse(detail)
+        JsonObject(file_name, {}).raise_unsupported(detail)
     return name
 
 
-def wordpiece(pieces: Sequence[str], settings: Component, added: Component) -> Fields:
+def wordpiece(pieces: Sequence[str], settings: JsonObject, added: JsonObject) -> Fields:
     layout("vocab.txt", settings, _BERT_LAYOUTS)
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     defaults = ("[UNK]", "[PAD]", "[MASK]", "[CLS]", "[SEP]")
@@ -59,7 +59,7 @@ def wordpiece(pieces: Sequence[str], settings: Component, added: Component) -> F
     if missing := [name for name in (unknown, start, end) if name not in ids]:
         raise ValueError(f"Tokenizer: the WordPiece vocabulary lacks {missing}. Add them to it.")
     if not settings.get("do_basic_tokenize", bool, True):
-        settings.refuse("with do_basic_tokenize=False")
+        settings.raise_unsupported("with do_basic_tokenize=False")
     settings.forbid("never_split", "word_tokenizer_type")
     return {
         "added_tokens": tokens,
@@ -84,7 +84,7 @@ def wordpiece(pieces: Sequence[str], settings: Component, added: Component) -> F
 
 
 def byte_level(
-    vocabulary: Fields, lines: list[str], settings: Component, added: Component
+    vocabulary: Fields, lines: list[str], settings: JsonObject, added: JsonObject
 ) -> Fields:
     """With no layout declared, RoBERTa's if the vocabulary has its special tokens, else GPT-2's."""
     declared = layout("vocab.json", settings, _ROBERTA_LAYOUTS + _GPT2_LAYOUTS)
@@ -92,11 +92,11 @@ def byte_level(
     is_roberta = declared not in _GPT2_LAYOUTS and all(name in vocabulary for name in roberta)
     if not is_roberta:
         if declared in _ROBERTA_LAYOUTS:
-            Component("vocab.json", {}).reject(f"needs the special tokens {roberta}")
+            JsonObject("vocab.json", {}).raise_invalid(f"needs the special tokens {roberta}")
         settings.forbid("add_bos_token", "add_eos_token")
     special = [*roberta, "<unk>"] if is_roberta else ["<|endoftext|>"]
     if "Ġ" not in vocabulary or any(piece.endswith("</w>") for piece in vocabulary):
-        Component("vocab.json", {}).refuse("of a model other than byte-level BPE")
+        JsonObject("vocab.json", {}).raise_unsupported("of a model other than byte-level BPE")
     tokens = added_tokens(
         vocabulary, [name for name in special if name in vocabulary], settings, added
     )
@@ -109,7 +109,9 @@ def byte_level(
     merges = [line for line in lines if line and not line.startswith("#version")]
     made = {"Ġ", *(merge.replace(" ", "") for merge in merges), *(t["content"] for t in tokens)}
     if unmade := [piece for piece in vocabulary if piece.startswith("Ġ") and piece not in made]:
-        Component("merges.txt", {}).reject(f"is incomplete: no merge makes {unmade[0][:60]!r}")
+        JsonObject("merges.txt", {}).raise_invalid(
+            f"is incomplete: no merge makes {unmade[0][:60]!r}"
+        )
     return {
         "added_tokens": tokens,
         "pre_tokenizer": {"type": "ByteLevel", **prefix},
@@ -124,7 +126,7 @@ def around(kind: str, start: str, end: str, ids: Fields) -> Fields:
 
 
 def added_tokens(
-    vocabulary: Fields, special: Iterable[str], settings: Component, added: Component
+    vocabulary: Fields, special: Iterable[str], settings: JsonObject, added: JsonObject
 ) -> list[Fields]:
     """The tokens that the files add. A special token with no id yet gets the next free one."""
     tokens: dict[str, Fields] = {
@@ -133,16 +135,16 @@ def added_tokens(
     extra = settings.get("additional_special_tokens", list, [])
     extra = extra or settings.get("extra_special_tokens", list | dict, [])
     extra = dict(enumerate(extra.values() if isinstance(extra, dict) else extra))
-    others = Component("additional_special_tokens", {str(i): token for i, token in extra.items()})
+    others = JsonObject("additional_special_tokens", {str(i): token for i, token in extra.items()})
     names = [*special, *(named_token(settings, key) for key in _ROLES)]
     names += [named_token(others, key) for key in others.fields]
 
-    declared = Component("added_tokens_decoder", settings.get("added_tokens_decoder", dict, {}))
+    declared = JsonObject("added_tokens_decoder", settings.get("added_tokens_decoder", dict, {}))
     complete = {}
     for key in declared.fields:
         entry = declared.child(key)
         if not key.isdecimal() or len(key) > 9:
-            declared.reject(f"needs ids as keys, and has {key[:60]!r}")
+            declared.raise_invalid(f"needs ids as keys, and has {key[:60]!r}")
         flags = {flag: entry.get(flag, bool, False) for flag in _FLAGS}
         complete[entry.get("content", str)] = {"id": int(key), **flags}
 
@@ -157,7 +159,7 @@ def added_tokens(
     return [{"content": content, **token} for content, token in tokens.items()]
 
 
-def set_prefix_space(definition: Component, add: bool) -> None:
+def set_prefix_space(definition: JsonObject, add: bool) -> None:
     steps = definition.steps("pre_tokenizer", "pretokenizers")
     if not any(step.kind == "ByteLevel" for step in steps):
         raise ValueError(

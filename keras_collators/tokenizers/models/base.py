@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_collators.tokenizers import _runs as runs
-from keras_collators.tokenizers._component import MAX_PIECE_LENGTH, MAX_PIECES, Component
+from keras_collators.tokenizers.loading.json_object import MAX_PIECE_LENGTH, MAX_PIECES, JsonObject
+from keras_collators.tokenizers.text import indexing
 
 
 class Pieces(NamedTuple):
@@ -18,25 +18,27 @@ class Pieces(NamedTuple):
     splits: tf.Tensor  # between words
 
 
-def read_vocabulary(model: Component, vocabulary: dict[Any, Any]) -> dict[str, int]:
+def read_vocabulary(model: JsonObject, vocabulary: dict[Any, Any]) -> dict[str, int]:
     if not 0 < len(vocabulary) <= MAX_PIECES:
-        model.reject(f"needs from 1 to {MAX_PIECES} pieces, and has {len(vocabulary)}")
+        model.raise_invalid(f"needs from 1 to {MAX_PIECES} pieces, and has {len(vocabulary)}")
     for piece, index in vocabulary.items():
         if type(index) is not int or not 0 <= index < MAX_PIECES:
-            model.reject(
+            model.raise_invalid(
                 f"needs ids from 0 to {MAX_PIECES - 1}, and gives {reprlib.repr(piece)} "
                 f"the id {reprlib.repr(index)}"
             )
         if len(piece) > MAX_PIECE_LENGTH:
-            model.reject(f"has a piece over the limit of {MAX_PIECE_LENGTH} characters: id {index}")
+            model.raise_invalid(
+                f"has a piece over the limit of {MAX_PIECE_LENGTH} characters: id {index}"
+            )
     if len(set(vocabulary.values())) < len(vocabulary):
-        model.reject("gives two pieces the same id")
+        model.raise_invalid("gives two pieces the same id")
     return vocabulary
 
 
-def id_of(model: Component, vocabulary: dict[str, int], piece: str) -> int:
+def id_of(model: JsonObject, vocabulary: dict[str, int], piece: str) -> int:
     if piece not in vocabulary:
-        model.reject(f"uses {reprlib.repr(piece)}, which is not in its vocabulary")
+        model.raise_invalid(f"uses {reprlib.repr(piece)}, which is not in its vocabulary")
     return vocabulary[piece]
 
 
@@ -46,5 +48,7 @@ def once_per_word(
     """Encodes each distinct string once, and gives the ids and splits for all of them."""
     distinct, which = tf.unique(words)
     ids, splits = encode(distinct)
-    index, splits = runs.ranges(tf.gather(splits, which), tf.gather(runs.lengths_of(splits), which))
+    index, splits = indexing.ranges(
+        tf.gather(splits, which), tf.gather(indexing.lengths_of(splits), which)
+    )
     return tf.gather(ids, index), splits

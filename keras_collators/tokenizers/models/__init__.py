@@ -1,0 +1,1 @@
+"""The third stage: from words to the pieces of a vocabulary."""

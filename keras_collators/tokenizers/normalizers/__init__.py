@@ -1,0 +1,1 @@
+"""The first stage: steps that rewrite the text."""

@@ -1,0 +1,1 @@
+"""The second stage: steps that cut the text into words."""

@@ -1,0 +1,1 @@
+"""The last stage: cutting to length, and special tokens around the pieces."""

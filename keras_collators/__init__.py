@@ -1,6 +1,8 @@
 """Keras 3 layers that turn text or ids into training batches, and ids back into text."""
 
 from keras_collators import data
+from keras_collators.export import export
+from keras_collators.inspection.show import show
 from keras_collators.layers import (
     CausalLMCollator,
     FlatteningCollator,
@@ -26,8 +28,6 @@ from keras_collators.training import (
     count_targets,
     document_attention_mask,
     drop_rows_without_targets,
-    export,
-    show,
 )
 
 __all__ = [

@@ -11,15 +11,21 @@ import keras_collators as kc
 
 ROOT = Path(kc.__file__).parent
 EVERYWHERE = {*sys.stdlib_module_names, "numpy", "tensorflow"}
+BASICS = {"keras", "ops", "arguments", "features", "base_layer"}
+ABOVE = {*BASICS, "tokenizers", "layers", "data"}
 AT_THE_TOP = {
     "ops": set(),
-    "_layer": {"keras", "ops"},
-    "tokenizers": {"keras", "ops", "_layer"},
-    "layers": {"keras", "ops", "_layer", "tokenizers"},
-    "data": {"keras", "ops"},
-    "training": {"keras", "ops", "_layer", "tokenizers", "layers", "data"},
-    "compat": {"layers"},
-    "__init__": {"tokenizers", "layers", "data", "training", "compat"},
+    "arguments": set(),
+    "features": {"ops"},
+    "base_layer": {"keras", "ops", "features"},
+    "tokenizers": BASICS,
+    "layers": {*BASICS, "tokenizers"},
+    "data": {"keras", "ops", "arguments", "features"},
+    "training": ABOVE,
+    "inspection": {*ABOVE, "training"},
+    "export": {*ABOVE, "training"},
+    "compat": {*BASICS, "tokenizers", "layers"},
+    "__init__": {*ABOVE, "training", "inspection", "export", "testing"},
 }
 WHEN_FIRST_USED = {
     "tokenizers": {"tensorflow_text", "sentencepiece", "huggingface_hub", "google"},

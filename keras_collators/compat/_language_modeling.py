@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_collators import layers
 from keras_collators.compat._shell import Columns, Shell, only
-from keras_collators.layers._examples import Arrays
+from keras_collators.compat.runner import Arrays
 from keras_collators.layers.collator import Collator
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_collators import layers
 from keras_collators.compat._shell import Columns, Shell, renamed
-from keras_collators.layers._examples import Arrays
+from keras_collators.compat.runner import Arrays
 
 # A tokenizer with no limit reports 1e30.
 _NO_MODEL_LIMIT = 10**9

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.layers._examples import Arrays, ExampleRunner, to_columns
+from keras_collators.compat.runner import Arrays, ExampleRunner, to_columns
 from keras_collators.layers.collator import Collator
 
 Columns = dict[str, Any]

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_collators import layers
 from keras_collators.compat import _shell
-from keras_collators.layers._examples import ANY_TOKENIZER, Arrays, to_columns
+from keras_collators.compat.runner import ANY_TOKENIZER, Arrays, to_columns
 
 _LONGEST = ("max_length_q", "max_length_k")
 

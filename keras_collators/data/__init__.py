@@ -1,11 +1,11 @@
 """Dataset in, Dataset out: files, Arrow, batching, seeds and distribution."""
 
-from keras_collators.data._arrow import from_arrow
-from keras_collators.data._collate import collate
-from keras_collators.data._distribute import distribute
-from keras_collators.data._pack import pack
-from keras_collators.data._pairs import sentence_pairs
-from keras_collators.data._text import text_blocks, text_lines
+from keras_collators.data.sources.arrow import from_arrow
+from keras_collators.data.sources.pairs import sentence_pairs
+from keras_collators.data.sources.text import text_blocks, text_lines
+from keras_collators.data.transforms.collate import collate
+from keras_collators.data.transforms.distribute import distribute
+from keras_collators.data.transforms.pack import pack
 
 __all__ = [
     "collate",

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_collators.features.conversion import Feature
 from keras_collators.ops import checks, compilation, labels, padding, rows
-from keras_collators.ops.conversion import Feature
 
 PAD_VALUES = {
     "labels": labels.IGNORED,

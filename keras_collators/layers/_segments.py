@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_collators.features.conversion import Feature
 from keras_collators.layers import _features
 from keras_collators.ops import checks, rows
-from keras_collators.ops.conversion import Feature
 from keras_collators.ops.pairing import Stretch
 
 _SAMPLE_LENGTH = 16

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import keras
 import tensorflow as tf
 
+from keras_collators.features.conversion import Feature
 from keras_collators.layers import _features
 from keras_collators.layers.collator import Collator, Tensors
 from keras_collators.ops import labels, rows
-from keras_collators.ops.conversion import Feature
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from keras_collators._layer import TensorLayer
+from keras_collators.arguments import Arguments
+from keras_collators.base_layer import TensorLayer
+from keras_collators.features.conversion import Feature
 from keras_collators.layers import _features
-from keras_collators.layers._arguments import Arguments
 from keras_collators.layers._features import Batch
 from keras_collators.ops import checks, compilation, padding, rows
-from keras_collators.ops.conversion import Feature
 from keras_collators.tokenizers.spec import TokenizerSpec
 
 Tensors = dict[str, tf.Tensor]

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_collators.layers._arguments import Arguments
+from keras_collators.arguments import Arguments
+from keras_collators.features.conversion import Feature
 from keras_collators.layers.collator import Collator, Tensors
 from keras_collators.ops import checks, flattening, labels, padding, rows
-from keras_collators.ops.conversion import Feature
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")

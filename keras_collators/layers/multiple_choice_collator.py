@@ -6,11 +6,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_collators.arguments import Arguments
+from keras_collators.features import conversion
+from keras_collators.features.conversion import Feature
 from keras_collators.layers import _features
-from keras_collators.layers._arguments import Arguments
 from keras_collators.layers.collator import Collator
-from keras_collators.ops import checks, conversion, padding, rows
-from keras_collators.ops.conversion import Feature
+from keras_collators.ops import checks, padding, rows
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_collators.arguments import Arguments
+from keras_collators.features.conversion import Feature
 from keras_collators.layers import _features
-from keras_collators.layers._arguments import Arguments
 from keras_collators.layers.collator import Collator, Tensors
 from keras_collators.ops import checks, labels, packing, rows
-from keras_collators.ops.conversion import Feature
 
 # Best fit compares every document with every row.
 _MAX_DOCUMENTS = 2**16

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_collators.arguments import Arguments
+from keras_collators.features.conversion import Feature
 from keras_collators.layers import _features
-from keras_collators.layers._arguments import Arguments
 from keras_collators.layers.collator import Tensors
 from keras_collators.layers.random_collator import RandomCollator
 from keras_collators.ops import (
@@ -22,7 +23,6 @@ from keras_collators.ops import (
     rows,
     selection,
 )
-from keras_collators.ops.conversion import Feature
 
 # A float32 in each of the two square outputs.
 _BYTES_PER_PAIR = 8

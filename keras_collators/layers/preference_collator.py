@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import keras
 import tensorflow as tf
 
+from keras_collators.features.conversion import Feature
 from keras_collators.layers import _features
 from keras_collators.layers._segments import Segments
 from keras_collators.layers.collator import Collator, Tensors
 from keras_collators.ops import labels, pairing
-from keras_collators.ops.conversion import Feature
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")

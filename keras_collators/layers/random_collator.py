@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.layers._arguments import Arguments
+from keras_collators.arguments import Arguments
 from keras_collators.layers.collator import Collator
 from keras_collators.ops import draws
 

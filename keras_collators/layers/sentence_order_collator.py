@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_collators.layers._arguments import Arguments
+from keras_collators.arguments import Arguments
+from keras_collators.features.conversion import Feature
 from keras_collators.layers._segments import Segments
 from keras_collators.layers.random_collator import RandomCollator
 from keras_collators.ops import draws, pairing
-from keras_collators.ops.conversion import Feature
 
 _ADDED_TOKENS = 3
 # The stretches of a row are BOS, A, EOS, B, EOS.
@@ -55,7 +55,7 @@ class SentenceOrderCollator(RandomCollator):
         self._check_lengths(lengths, width, self._layout)
         if self.max_length:
             kept = pairing.longest_first(
-                first.length, second.length, self.max_length - _ADDED_TOKENS
+                first.length, second.length, self.max_length - _ADDED_TOKENS, odd_to_first=True
             )
             first = first.cut(kept[0], self.truncation_side)
             second = second.cut(kept[1], self.truncation_side)

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_collators.layers._arguments import Arguments
+from keras_collators.arguments import Arguments
+from keras_collators.features.conversion import Feature
 from keras_collators.layers.collator import Collator, Tensors
 from keras_collators.ops import checks, labels, padding, rows
-from keras_collators.ops.conversion import Feature
 
 _TARGET_KEYS = ("decoder_input_ids", "decoder_attention_mask", "loss_weights")
 

@@ -7,12 +7,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_collators.arguments import Arguments
+from keras_collators.features.conversion import Feature
 from keras_collators.layers import _features
-from keras_collators.layers._arguments import Arguments
 from keras_collators.layers.collator import Tensors
 from keras_collators.layers.random_collator import RandomCollator
 from keras_collators.ops import draws, padding, rows, selection, spans
-from keras_collators.ops.conversion import Feature
 
 _T5_SENTINELS = 100
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import keras
 
-from keras_collators._layer import TensorLayer
-from keras_collators.layers._arguments import Arguments
-from keras_collators.ops import conversion, stripping
-from keras_collators.ops.conversion import Feature
+from keras_collators.arguments import Arguments
+from keras_collators.base_layer import TensorLayer
+from keras_collators.features import conversion
+from keras_collators.features.conversion import Feature
+from keras_collators.ops import stripping
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")

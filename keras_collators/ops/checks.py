@@ -1,5 +1,6 @@
 """Checks on tensor values."""
 
+import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -26,6 +27,26 @@ def require(condition: Any, message: str, *values: Any) -> list[tf.Operation]:
         return []
     # tf.debugging.Assert wraps this op in a cond, which costs more than most checks.
     return [tf.raw_ops.Assert(condition=condition, data=parts[:-1], summarize=16)]
+
+
+def warn(condition: Any, message: str) -> None:
+    """Says `message` once if the scalar `condition` holds.
+
+    A condition known now gives a Python warning. In a graph the first batch that meets it prints
+    to standard error, except under XLA, which can't print.
+    """
+    known = _value_now(condition)
+    if known is not None:
+        if known:
+            # Python shows a warning once for each text and line, so all come from this one.
+            warnings.warn(message, stacklevel=1)
+    elif not compilation.in_xla():
+
+        def say() -> tf.Tensor:
+            return tf.raw_ops.Print(input=True, data=[message], message="Warning: ", first_n=1)
+
+        # Only a stateful op is sure to run, and an assert blocks no iterator checkpoint.
+        tf.raw_ops.Assert(condition=tf.cond(condition, say, lambda: tf.constant(True)), data=[""])
 
 
 def _value_now(value: Any) -> Any:

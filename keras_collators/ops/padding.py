@@ -93,6 +93,11 @@ def outside_run(filler: tf.Tensor, side: str) -> tf.Tensor:
     return column >= tf.reduce_min(tf.where(filler, tf.int32.max, column), axis=1, keepdims=True)
 
 
+def between_ends(real: tf.Tensor) -> tf.Tensor:
+    """Marks each row from its first real cell to its last: a hole in a mask is no padding."""
+    return outside_run(~real, "right") & outside_run(~real, "left")
+
+
 def positions(real: tf.Tensor, start: int) -> tf.Tensor:
     """Counts real tokens from `start`, with 0 at padding."""
     return tf.where(real, rows.count_so_far(real) + (start - 1), 0)

@@ -26,9 +26,16 @@ def stack(top: Stretch, bottom: Stretch) -> Stretch:
     return Stretch(*(tf.concat(pair, 0) for pair in zip(top, bottom, strict=True)))
 
 
-def longest_first(first: tf.Tensor, second: tf.Tensor, budget: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """The lengths left by cutting the longer of two texts, a token at a time, until both fit."""
-    first = tf.minimum(first, tf.maximum(budget - second, (budget + 1) // 2))
+def longest_first(
+    first: tf.Tensor, second: tf.Tensor, budget: int, odd_to_first: bool = False
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The lengths left by cutting the longer of two texts until both fit.
+
+    Where both are cut and `budget` is odd, `tokenizers` gives the spare token to the one that was
+    longer, or else to the second. BERT's and ALBERT's own code gives it to the first.
+    """
+    share = tf.where((first > second) | odd_to_first, budget - budget // 2, budget // 2)
+    first = tf.minimum(first, tf.maximum(budget - second, share))
     return first, tf.minimum(second, budget - first)
 
 

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
+from keras_collators.features.conversion import Feature
 from keras_collators.ops import rows
-from keras_collators.ops.conversion import Feature
 
 
 def repeats(values: tf.Tensor) -> tf.Tensor:

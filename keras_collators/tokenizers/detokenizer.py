@@ -7,8 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_collators._layer import TensorLayer
-from keras_collators.ops import checks, conversion, stripping
+from keras_collators.base_layer import TensorLayer
+from keras_collators.features import conversion
+from keras_collators.ops import checks, stripping
 from keras_collators.tokenizers.decoders import steps as decoders
 from keras_collators.tokenizers.decoders import vocabulary
 from keras_collators.tokenizers.loading.json_object import MAX_PIECES, JsonObject

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.ops import checks, conversion
+from keras_collators.features import conversion
+from keras_collators.ops import checks
 
 TEXT_KEYS = ("text", "text_pair")
 # A character takes tens of bytes on its way through, and its position has to fit an int32.

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_collators._layer import TensorLayer
+from keras_collators.base_layer import TensorLayer
 from keras_collators.tokenizers import inputs as text_inputs
 from keras_collators.tokenizers import options as options_of
 from keras_collators.tokenizers.loading import definitions, files

@@ -1,12 +1,10 @@
 """What joins batches to models."""
 
 from keras_collators.training.attention import document_attention_mask
-from keras_collators.training.export import export
 from keras_collators.training.fit_format import FitFormat
 from keras_collators.training.losses import MaskedCrossentropy
 from keras_collators.training.metrics import MaskedAccuracy, MaskedPerplexity
 from keras_collators.training.packed_gpt2 import PackedGPT2
-from keras_collators.training.show import show
 from keras_collators.training.targets import count_targets, drop_rows_without_targets
 
 __all__ = [
@@ -18,6 +16,4 @@ __all__ = [
     "count_targets",
     "document_attention_mask",
     "drop_rows_without_targets",
-    "export",
-    "show",
 ]

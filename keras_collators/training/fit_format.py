@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_collators._layer import TensorLayer
+from keras_collators.base_layer import TensorLayer
 from keras_collators.ops.checks import require
 from keras_collators.training import models, targets
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_collators.features.conversion import to_tensor
 from keras_collators.ops.checks import require
-from keras_collators.ops.conversion import to_tensor
 from keras_collators.ops.labels import IGNORED
 
 TASKS = ("masked_lm", "causal_lm", "seq2seq", "token_classification", "classification")

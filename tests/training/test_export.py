@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import keras_collators as kc
-from keras_collators._layer import TensorLayer
+from keras_collators.base_layer import TensorLayer
 
 ROWS = tf.RaggedTensorSpec([None, None], tf.int32)
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_collators.features import conversion
 from keras_collators.layers import _features
 from keras_collators.layers.collator import Collator
-from keras_collators.ops import compilation, conversion
+from keras_collators.ops import compilation
 from keras_collators.tokenizers.spec import MAX_VOCAB_SIZE, TokenizerSpec
 
 Arrays = dict[str, np.ndarray]

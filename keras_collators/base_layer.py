@@ -5,7 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_collators.ops import compilation, conversion
+from keras_collators.features import conversion
+from keras_collators.ops import compilation
 
 
 class TensorLayer(keras.layers.Layer):

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_collators.data._arguments import check_dataset
-from keras_collators.data._streams import as_element
+from keras_collators.data.arguments import check_dataset
+from keras_collators.data.transforms.streams import as_element
 
 
 def distribute(

@@ -1,4 +1,4 @@
-"""Checks on constructor arguments. Each returns the value as a plain Python one."""
+"""Checks on arguments. Each returns the value as a plain Python one."""
 
 import numbers
 from collections.abc import Iterable, Sequence
@@ -11,10 +11,10 @@ MAX_LENGTH = 2**27
 
 
 class Arguments:
-    """Checks that name the class they are for."""
+    """Checks that name their `owner`: an object, for its class, or a function's name."""
 
     def __init__(self, owner: object) -> None:
-        self._owner = type(owner).__name__
+        self._owner = owner if isinstance(owner, str) else type(owner).__name__
 
     def integer(self, name: str, value: Any, low: int = 1, high: int = MAX_LENGTH) -> int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -25,6 +25,9 @@ class Arguments:
 
     def optional(self, name: str, value: Any, low: int = 1, high: int = MAX_LENGTH) -> int | None:
         return None if value is None else self.integer(name, value, low, high)
+
+    def seed(self, value: Any) -> int | None:
+        return self.optional("seed", value, -(2**63), 2**63 - 1)
 
     def label(self, name: str, value: Any) -> int:
         return self.integer(name, value, -(2**31), 2**31 - 1)
@@ -45,6 +48,13 @@ class Arguments:
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"{self._owner}: `{name}` takes True or False, not {value!r}.")
         return bool(value)
+
+    def instance(self, name: str, value: Any, kind: Any, wanted: str, fix: str = "") -> Any:
+        """`wanted` says in words what `kind`, a type or a union of types, is."""
+        if not isinstance(value, kind):
+            message = f"{self._owner}: `{name}` takes {wanted}, not {type(value).__name__}. {fix}"
+            raise TypeError(message.strip())
+        return value
 
     def choice(self, name: str, value: Any, choices: Sequence[Any]) -> Any:
         for choice in choices:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.data._arguments import check_count, check_seed
-from keras_collators.data._streams import no_autograph
+from keras_collators.data.arguments import check_count, check_seed
+from keras_collators.data.transforms.streams import no_autograph
 
 
 def from_arrow(
@@ -49,7 +49,7 @@ def from_arrow(
     [[[5, 6], [7]], [[8]]]
     """
     try:
-        from keras_collators.data import _arrow_columns, _arrow_sources
+        from keras_collators.data.sources import arrow_columns, arrow_sources
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError("from_arrow needs pyarrow: pip install pyarrow") from error
 
@@ -62,15 +62,15 @@ def from_arrow(
         raise ValueError(
             f"from_arrow: shard_index must be below num_shards={num_shards}, got {shard_index}."
         )
-    rows = _arrow_sources.open_source(source, columns)
-    readers = {field.name: _arrow_columns.reader(field.name, field.type) for field in rows.schema}
+    rows = arrow_sources.open_source(source, columns)
+    readers = {field.name: arrow_columns.reader(field.name, field.type) for field in rows.schema}
     shard = range(
         len(rows) * shard_index // num_shards, len(rows) * (shard_index + 1) // num_shards
     )
 
     def read_epoch(draw: int) -> Iterator[dict]:
         rng = np.random.default_rng([draw, shard_index]) if shuffle else None
-        for batch in _arrow_sources.cut(rows.read(shard, buffer_size, rng), batch_size):
+        for batch in arrow_sources.cut(rows.read(shard, buffer_size, rng), batch_size):
             if len(batch) == batch_size or not drop_remainder:
                 yield {name: reader.buffers(batch[name]) for name, reader in readers.items()}
 

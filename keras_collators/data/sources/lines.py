@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from keras_collators.data._files import Files, find_files
-from keras_collators.data._streams import no_autograph
+from keras_collators.data.sources.files import Files, find_files
+from keras_collators.data.transforms.streams import no_autograph
 from keras_collators.ops.checks import require
 
 MAX_LINE_BYTES = 16 * 2**20

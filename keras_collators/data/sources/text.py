@@ -4,10 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_collators.data._arguments import check_count, check_tokenizer
-from keras_collators.data._files import Files
-from keras_collators.data._lines import read_lines
-from keras_collators.data._streams import no_autograph, parallel_map
+from keras_collators.data.arguments import check_count, check_tokenizer
+from keras_collators.data.sources.files import Files
+from keras_collators.data.sources.lines import read_lines
+from keras_collators.data.transforms.streams import no_autograph, parallel_map
 
 _TOKENS_FRAMED_AT_ONCE = 2**15
 

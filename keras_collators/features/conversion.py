@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from keras_collators.features import table
+
 Feature: TypeAlias = tf.Tensor | tf.RaggedTensor
 
 _INT32 = np.iinfo(np.int32)
@@ -19,16 +21,37 @@ def to_batch(inputs: Any, ragged_rank: int = 1) -> dict[str, Feature]:
     The first `ragged_rank` inner axes of nested lists are ragged whatever their lengths.
     """
     columns = to_columns(inputs)
-    batch = {name: to_tensor(name, column, ragged_rank) for name, column in columns.items()}
+    batch = {name: _to_feature(name, column, ragged_rank) for name, column in columns.items()}
     for name in ("label", "label_ids", "labels"):
         if name in batch and _is_list(columns[name]) and _is_label_vector(name, batch):
             batch[name] = batch[name].to_tensor()
     return batch
 
 
+def _to_feature(name: str, column: Any, ragged_rank: int) -> Any:
+    """A tensor, or for a struct a dict of them."""
+    listed = as_list(column)
+    if isinstance(listed, Mapping) or _holds_dicts(listed):
+        return to_batch(listed, ragged_rank)
+    return to_tensor(name, column, ragged_rank)
+
+
+def as_list(column: Any) -> Any:
+    """A column of `datasets`, Arrow or pandas as a list. Any other value stays as it is."""
+    if isinstance(column, list | tuple | str | bytes | np.ndarray | Feature):
+        return column
+    if hasattr(column, "to_pylist"):
+        return column.to_pylist()
+    if hasattr(column, "iloc") and column.ndim == 1:
+        return column.to_numpy()
+    return list(column) if isinstance(column, Sequence) else column
+
+
 def to_columns(inputs: Any) -> dict[str, Any]:
     """Gives each feature's values for the whole batch, leaving out features that are all None."""
-    if _is_list(inputs) and len(inputs) and isinstance(inputs[0], Mapping):
+    if hasattr(inputs, "column_names"):  # An Arrow table, or a `datasets.Dataset`.
+        inputs = {name: inputs[name] for name in inputs.column_names}
+    elif _holds_dicts(inputs):
         names = inputs[0].keys()
         for index, example in enumerate(inputs):
             if not isinstance(example, Mapping) or example.keys() != names:
@@ -47,16 +70,35 @@ def to_tensor(name: str, value: Any, ragged_rank: int = 1) -> Feature:
     """Converts one feature. Python integers become int32 where they fit, and floats float32."""
     if isinstance(value, Feature):
         return value
+    if isinstance(value, tf.SparseTensor):
+        return _from_sparse(name, value)
+    arrow_type = value.type if hasattr(value, "to_pylist") else None
+    value = as_list(value)
     if not _is_list(value):
         return tf.convert_to_tensor(value if tf.is_tensor(value) else _scalars(name, value))
     values, nested_splits = to_arrays(name, value, ragged_rank)
+    if arrow_type is not None and values.dtype != object:
+        while hasattr(arrow_type, "value_type"):
+            arrow_type = arrow_type.value_type
+        values = values.astype(arrow_type.to_pandas_dtype())
     return tf.RaggedTensor.from_nested_row_splits(
         tf.convert_to_tensor(values), nested_splits, validate=False
     )
 
 
+def _from_sparse(name: str, sparse: tf.SparseTensor) -> tf.RaggedTensor:
+    """Rows as `tf.io.VarLenFeature` parses them. One with a gap fails TensorFlow's own check."""
+    if sparse.shape.rank != 2:
+        raise ValueError(
+            f"`{name}` is a SparseTensor of shape {sparse.shape}, not [batch, tokens]. Batch the "
+            "examples first, or parse them with tf.io.RaggedFeature."
+        )
+    return tf.RaggedTensor.from_sparse(sparse)
+
+
 def to_arrays(name: str, rows: Any, ragged_rank: int = 1) -> tuple[np.ndarray, list[np.ndarray]]:
     """Flattens nested lists into values and the row splits of each ragged axis."""
+    rows = as_list(rows)
     if not len(rows):
         return np.zeros(0, np.int32), [np.zeros(1, np.int64)] * ragged_rank
     nested_lengths = []
@@ -92,7 +134,7 @@ def _scalars(name: str, values: Any) -> np.ndarray:
             return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)
         except struct.error:
             pass
-    if name.endswith("word_ids") and _is_list(values):
+    if table.null_is_padding(name) and _is_list(values):
         values = [-1 if word is None else word for word in values]
     first = values[0] if _is_list(values) and len(values) else values
     if isinstance(first, str | bytes):
@@ -114,6 +156,10 @@ def _is_list(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype == object and value.ndim > 0
     return isinstance(value, list | tuple)
+
+
+def _holds_dicts(value: Any) -> bool:
+    return _is_list(value) and len(value) > 0 and isinstance(value[0], Mapping)
 
 
 def _is_row(value: Any) -> bool:

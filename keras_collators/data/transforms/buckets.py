@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_collators.data._arguments import check_count
-from keras_collators.data._streams import as_element, batch_examples, no_autograph
+from keras_collators.data.arguments import check_count
+from keras_collators.data.transforms.streams import as_element, batch_examples, no_autograph
 
 PAIR_SPECIAL_TOKENS = 3  # BOS A EOS B EOS
 _LENGTH_STEP = 8

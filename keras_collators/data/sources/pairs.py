@@ -4,11 +4,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_collators.data._arguments import check_count, check_tokenizer
-from keras_collators.data._buckets import PAIR_SPECIAL_TOKENS
-from keras_collators.data._files import Files
-from keras_collators.data._lines import read_lines
-from keras_collators.data._streams import mark_last, no_autograph, parallel_map
+from keras_collators.data.arguments import check_count, check_tokenizer
+from keras_collators.data.sources.files import Files
+from keras_collators.data.sources.lines import read_lines
+from keras_collators.data.transforms.buckets import PAIR_SPECIAL_TOKENS
+from keras_collators.data.transforms.streams import mark_last, no_autograph, parallel_map
 
 # Lines as their joined "ids", their "lengths", and whether each "starts" a document.
 Lines = dict[str, tf.Tensor]

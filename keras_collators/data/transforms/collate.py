@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_collators.data._arguments import check_count, check_dataset, check_seed
-from keras_collators.data._buckets import batch_by_length
-from keras_collators.data._streams import as_element, batch_examples, parallel_map
+from keras_collators.data.arguments import check_count, check_dataset, check_seed
+from keras_collators.data.transforms.buckets import batch_by_length
+from keras_collators.data.transforms.streams import as_element, batch_examples, parallel_map
 
 Stage = Callable[..., Any]
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keras_collators.data._arrow_columns import first_null
-from keras_collators.data._files import Path, find_files
+from keras_collators.data.sources.arrow_columns import first_null
+from keras_collators.data.sources.files import Path, find_files
 
 Columns = Sequence[str] | None
 Rng = np.random.Generator | None

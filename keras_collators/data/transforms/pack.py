@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_collators.data._arguments import check_count, check_dataset
-from keras_collators.data._streams import batch_examples, mark_last, no_autograph
+from keras_collators.data.arguments import check_count, check_dataset
+from keras_collators.data.transforms.streams import batch_examples, mark_last, no_autograph
 from keras_collators.ops import padding, rows
 
 # Features of some documents: ragged for each token, dense for each document.

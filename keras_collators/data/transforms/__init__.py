@@ -1,0 +1,1 @@
+"""What regroups a stream: batching, packing, mixing and distribution."""

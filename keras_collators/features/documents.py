@@ -1,0 +1,80 @@
+"""Where the documents of a row begin, however the batch marks that."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from keras_collators.features.conversion import Feature
+from keras_collators.ops import checks, padding, rows
+
+# A batch with one of these has several documents in a row. `position_ids` may or may not restart.
+PACKED_KEYS = ("document_ids", "seq_idx", "seq_lengths", "cu_seq_lens_q", "cu_seq_lens_k")
+
+
+def document_ids(batch: Mapping[str, Feature]) -> tf.Tensor | None:
+    """Each cell's document in a padded batch, and 0 at padding. None if nothing marks any.
+
+    Neighbours are in one document if their numbers are equal.
+    """
+    if "document_ids" in batch:
+        return batch["document_ids"]
+    if "seq_idx" in batch:
+        return batch["seq_idx"] + 1
+    like = next(
+        (batch[key] for key in ("attention_mask", "input_ids", "labels") if key in batch), None
+    )
+    if like is None or like.shape.rank != 2:
+        return None
+    real = tf.not_equal(like, 0) if "attention_mask" in batch else tf.ones_like(like, tf.bool)
+    if (lengths := listed_lengths(batch)) is not None:
+        inside = rows.as_ragged(padding.between_ends(real))
+        return tf.reshape(from_lengths(lengths, inside).values, tf.shape(real))
+    if "position_ids" in batch and batch["position_ids"].shape.rank == 2:
+        positions = tf.where(real, tf.cast(batch["position_ids"], tf.int32), tf.int32.max)
+        starts = tf.equal(positions, tf.reduce_min(positions, axis=1, keepdims=True))
+        return tf.where(real, rows.count_so_far(starts) + 1, 0)
+    return None
+
+
+def listed_lengths(batch: Mapping[str, Feature]) -> tf.Tensor | None:
+    """The lengths of all documents in order, from TRL's list or from a flat row's offsets."""
+    if "seq_lengths" in batch and batch["seq_lengths"].shape.rank == 2:
+        return tf.cast(rows.as_ragged(batch["seq_lengths"]).values, tf.int32)
+    offsets = batch.get("cu_seq_lens_q", batch.get("cu_seq_lens_k"))
+    if offsets is None and has_flat_offsets(batch):
+        offsets = batch["offsets"]
+    return None if offsets is None else tf.cast(offsets[1:] - offsets[:-1], tf.int32)
+
+
+def has_flat_offsets(batch: Mapping[str, Feature]) -> bool:
+    """Whether `offsets` are those of one flat row, and not a tokenizer's or an example's."""
+    if "offsets" not in batch or "input_ids" not in batch:
+        return False
+    offsets = batch["offsets"]
+    is_list = offsets.dtype.is_integer and offsets.shape.rank == 1 and offsets.shape[0] != 1
+    return is_list and batch["input_ids"].shape[0] == 1
+
+
+def from_lengths(lengths: tf.Tensor, inside: tf.RaggedTensor) -> tf.RaggedTensor:
+    """Deals the cells `inside` the rows out to documents of these lengths.
+
+    lengths  2 1 | 2
+    inside   1 1 1 | 1 1 0
+    result   1 1 2 | 1 1 0
+    """
+    total = rows.size(inside.values, 0)
+    before, bounds = rows.running_total(inside.values), rows.running_total(lengths)
+    row_bounds = tf.gather(before, rows.splits(inside))
+    starts = (
+        tf.math.unsorted_segment_max(tf.ones_like(bounds), tf.minimum(bounds, total), total + 1) > 0
+    )
+    checks.require(
+        tf.reduce_all(tf.gather(starts, row_bounds)) & tf.equal(bounds[-1], row_bounds[-1]),
+        "The documents that `seq_lengths` or the offsets list have {} tokens, and the rows {}. "
+        "Correct them, or remove the feature if the rows were cut since.",
+        lengths,
+        row_bounds[1:] - row_bounds[:-1],
+    )
+    begun = rows.running_total(starts)
+    earlier = rows.spread(tf.gather(begun, row_bounds[:-1]), inside).values
+    return inside.with_values(tf.where(inside.values, tf.gather(begun, before[1:]) - earlier, 0))

@@ -1,5 +1,6 @@
 """Tokens such as [MASK], which are found in the text as they stand."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -13,6 +14,9 @@ from keras_collators.tokenizers.text.lookup import Table, fingerprints
 MAX_ADDED_BYTES = 200_000
 
 _SPACES = f"[{WHITESPACE}]*"
+
+# From the ids, rows, starts and ends of occurrences (without spaces), those to leave as text.
+StaysText = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 class AddedToken(NamedTuple):
@@ -56,19 +60,28 @@ class Matcher:
             for token in self._tokens
         )
 
-    def __call__(self, text: texts.Text, strings: tf.Tensor | None = None) -> texts.Text:
+    def __call__(
+        self, text: texts.Text, strings: tf.Tensor | None = None, stays: StaysText | None = None
+    ) -> texts.Text:
         """`strings`, which spell the text, let a batch without any token skip the search."""
         if not self._tokens:
             return text
-        if strings is None:
-            return self._mark(text)
+        if strings is None or stays:
+            return self._mark(text, stays)
         absent = tf.reduce_all(
             tf.strings.regex_replace(strings, self._pattern, "", False) == strings
         )
         return tf.cond(absent, lambda: text, lambda: self._mark(text))
 
-    def _mark(self, text: texts.Text) -> texts.Text:
+    def _mark(self, text: texts.Text, stays: StaysText | None = None) -> texts.Text:
         at, lengths, found = texts.find(text, self._pattern)
+        if stays:
+            rows = tf.gather(tf.cumsum(tf.cast(text.chars == texts.ROW_END, tf.int32)), at)
+            first = at + lengths - tf.maximum(_length_without(found, f"^{_SPACES}"), 1)
+            last = tf.maximum(at + _length_without(found, f"{_SPACES}$") - 1, first)
+            starts, ends = tf.gather(text.spans[:, 0], first), tf.gather(text.spans[:, 1], last)
+            kept = ~stays(self._ids(found), rows, starts, ends)
+            at, lengths, found = at[kept], lengths[kept], found[kept]
         first, last = at, at + lengths - 1
         if self._trim_spans:
             first += lengths - _length_without(found, f"^{_SPACES}")

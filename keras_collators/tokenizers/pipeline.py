@@ -65,11 +65,11 @@ class Pipeline:
                 return word_starts.continuation_ids(pieces, family)
         return []
 
-    def encode(self, strings: tf.Tensor) -> Tokens:
-        text = self._find_early(texts.read(strings), strings)
+    def encode(self, strings: tf.Tensor, stays: added_tokens.StaysText | None = None) -> Tokens:
+        text = self._find_early(texts.read(strings), strings, stays)
         for step in self._normalizers:
             text = step(text)
-        text = self._find_late(text, None if self._normalizers else strings)
+        text = self._find_late(text, None if self._normalizers else strings, stays)
         text = text._replace(word_starts=text.stretch_starts)
         for step in self._pre_tokenizers:
             text = step(text)

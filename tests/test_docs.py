@@ -4,7 +4,6 @@ import doctest
 import importlib
 import pkgutil
 import re
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -12,28 +11,20 @@ import pytest
 import tensorflow as tf
 
 import keras_collators as kc
+from tests import manual
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# A `text` block straight after a `python` block is what that one prints.
-BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)
+PAGES = manual.pages()
 
 
 def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(text_of(p))], ids=lambda p: p.name
-)
-def test_the_code_of_a_page(page, tmp_path, monkeypatch, capsys):
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(filter(manual.blocks, PAGES)), ids=lambda page: page.name)
+def test_the_code_of_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__main__"}
-    for code, printed in BLOCK.findall(text_of(page)):
-        exec(compile(code, page.name, "exec"), namespace)
-        output = capsys.readouterr().out
-        if printed:
-            assert output.split() == printed.split()
+    manual.run(page.name, manual.blocks(page))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -47,6 +38,7 @@ def test_links_lead_somewhere(page):
             assert heading in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
+@pytest.mark.slow
 def test_docstrings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"kc": kc, "keras": keras, "np": np, "tf": tf}

@@ -1,0 +1,29 @@
+"""Finds and runs the code blocks of the README and the manual."""
+
+import contextlib
+import io
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# A `text` block straight after a `python` block is what that one prints.
+_BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)
+
+
+def pages(root=ROOT):
+    return [root / "README.md", *sorted(root.glob("docs/*.md"))]
+
+
+def blocks(page):
+    """`[code, printed]` for each block."""
+    return [list(block) for block in _BLOCK.findall(page.read_text(encoding="utf-8"))]
+
+
+def run(name, blocks):
+    """Runs a page's blocks as one program, and checks what they print."""
+    namespace = {"__name__": "__main__"}
+    for code, printed in blocks:
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            exec(compile(code, name, "exec"), namespace)
+        if printed:
+            assert output.getvalue().split() == printed.split(), f"{code}\n{output.getvalue()}"

@@ -1,34 +1,42 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+ROOT = Path(__file__).parent
+PACKAGE = (ROOT / "keras_collators" / "__init__.py").read_text(encoding="utf-8")
+
 ARROW = ["pyarrow>=21"]
 PEERS = ["transformers>=5,<6", "tokenizers", "datasets>=4", "grain"]
 BENCHMARK = [*ARROW, *PEERS, "matplotlib", "psutil"]
+TEST = ["jax", "torch==2.13.0", "trl>=1.20", "pytest", "pytest-xdist", "ruff", "mypy"]
 
 setup(
     name="keras-collators",
-    version="0.1.0",
+    version=re.search(r'^__version__ = "(.+)"', PACKAGE, re.MULTILINE)[1],
     description="Keras 3 layers that turn text or ids into language-model training batches",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.11",
     packages=find_packages(include=["keras_collators*"]),
     package_data={"keras_collators": ["py.typed"]},
+    # .ci/lowest.txt pins each of these to its lower bound.
     install_requires=[
-        "tensorflow>=2.22,<2.23",
-        "tensorflow-text>=2.22,<2.23",
+        "tensorflow>=2.20,<2.23",
+        # Windows has no build of it. There, the tokenizers that need its kernels say so.
+        'tensorflow-text>=2.20.1,<2.23; platform_system != "Windows"',
         "keras-nlp>=0.32,<0.33",
         # keras-nlp 0.32 fails to import with keras 3.16, which dropped `get_keras_mask`.
         "keras>=3.15,<3.16",
         "numpy>=2",
-        "huggingface_hub>=1",
+        "huggingface_hub>=0.34",
+        "jinja2>=3.1.6",
         "sentencepiece>=0.2",
     ],
     extras_require={
         "arrow": ARROW,
-        "test": [*BENCHMARK, "jax", "pytest", "pytest-xdist", "ruff", "mypy"],
+        "test": [*BENCHMARK, *TEST],
         "benchmark": BENCHMARK,
     },
 )

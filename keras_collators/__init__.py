@@ -30,6 +30,8 @@ from keras_collators.training import (
     drop_rows_without_targets,
 )
 
+__version__ = "0.2.0.dev0"
+
 __all__ = [
     "CausalLMCollator",
     "Detokenizer",

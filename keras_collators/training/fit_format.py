@@ -125,7 +125,7 @@ class FitFormat(TensorLayer):
             raise ValueError(
                 f"FitFormat got a packed or flattened batch, but the model takes {list(sources)} "
                 "and so would let documents attend to each other. Use a model that takes "
-                "'document_ids', such as PackedGPT2, or pass ignore_boundaries=True."
+                "'document_ids', such as PackedCausalLM, or pass ignore_boundaries=True."
             )
         if self.keys is None:
             return {key: batch[key] for key in sources}

@@ -5,7 +5,7 @@ import sys
 
 import keras
 
-from keras_collators.training.packed_gpt2 import PackedGPT2
+from keras_collators.training.packed.models import PackedCausalLM
 
 # Seq2SeqLM is a kind of CausalLM, so it comes first.
 _HUB_TASKS = {
@@ -19,8 +19,8 @@ _AUTOMATIC_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
 
 def input_keys(model: keras.Model) -> str | list[str]:
     """Returns the keys of the model's input dict, or the one name of its bare input."""
-    if isinstance(model, PackedGPT2):
-        return ["token_ids", "position_ids", "document_ids"]
+    if isinstance(model, PackedCausalLM):
+        return list(model.input_keys)
     inputs = getattr(model, "inputs" if isinstance(model, keras.Sequential) else "input", None)
     if inputs is None:
         raise ValueError(
@@ -36,7 +36,7 @@ def input_keys(model: keras.Model) -> str | list[str]:
 
 
 def infer_task(model: keras.Model, keys: str | list[str]) -> str:
-    if isinstance(model, PackedGPT2):
+    if isinstance(model, PackedCausalLM):
         return "causal_lm"
     # A KerasHub model can only exist once that slow import has happened.
     if hub := sys.modules.get("keras_hub"):

@@ -5,22 +5,7 @@ import pytest
 import tensorflow as tf
 
 import keras_collators as kc
-
-
-def packed(documents, padding=2):
-    def row(values):
-        return np.array([[*(v for each in values for v in each), *[0] * padding]], "int32")
-
-    return {
-        "token_ids": row(documents),
-        "position_ids": row(range(len(document)) for document in documents),
-        "document_ids": row([i + 1] * len(document) for i, document in enumerate(documents)),
-    }
-
-
-def alone(model, documents):
-    rows = [np.array([document], "int32") for document in documents]
-    return np.hstack([model({"token_ids": r, "padding_mask": np.ones_like(r)}) for r in rows])
+from tests.training.decoders import alone, packed
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -39,6 +24,7 @@ def test_mask_equals_plain_python(causal):
     assert kc.document_attention_mask(ids, causal=causal).numpy().tolist() == expected
 
 
+@pytest.mark.slow
 def test_distilgpt2_gives_a_packed_document_the_logits_it_has_alone():
     gpt2 = keras_hub.models.GPT2CausalLM(
         keras_hub.models.GPT2Backbone.from_preset("hf://distilbert/distilgpt2")
@@ -52,6 +38,7 @@ def test_distilgpt2_gives_a_packed_document_the_logits_it_has_alone():
     assert np.abs(leaky[:, :-2] - expected).max() > 1
 
 
+@pytest.mark.slow
 def test_fit_trains_the_original_and_the_model_saves(tmp_path):
     backbone = keras_hub.models.GPT2Backbone(12, 1, 2, 8, 8, dropout=0, max_sequence_length=4)
     gpt2, model = keras_hub.models.GPT2CausalLM(backbone), kc.PackedGPT2(backbone)

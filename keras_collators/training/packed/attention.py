@@ -1,11 +1,11 @@
 """The attention mask of packed rows."""
 
-from typing import Any
-
 from keras import ops
 
+from keras_collators.training.backend import Tensor
 
-def document_attention_mask(document_ids: Any, *, causal: bool = False) -> Any:
+
+def document_attention_mask(document_ids: Tensor, *, causal: bool = False) -> Tensor:
     """Makes the block-diagonal mask that keeps the documents of a packed row apart.
 
     Call it inside the model, on symbolic or real tensors, so that the quadratic mask is built on

@@ -1,0 +1,1 @@
+"""KerasHub's decoders on rows that hold several documents."""

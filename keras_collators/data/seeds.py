@@ -1,0 +1,18 @@
+"""The random numbers that make each epoch differ."""
+
+import tensorflow as tf
+
+
+def epoch_draws(function: str, seed: int | None) -> tf.data.Dataset:
+    """Endless int64 draws: other ones in each epoch, and with a `seed` the same on a rerun."""
+    # Made inside `flat_map`, the dataset would be made again for each element, and start over.
+    with tf.init_scope():
+        try:
+            return tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
+        except RuntimeError as error:
+            if seed is not None or "determinism" not in str(error):
+                raise
+            raise ValueError(
+                f"{function} draws at random, and enable_op_determinism() is on, so it needs a "
+                "`seed`. Give it one, such as seed=0, or call keras.utils.set_random_seed first."
+            ) from None

@@ -6,22 +6,19 @@
 [[5, 6], [7, 0]]
 """
 
-from keras_collators.compat._language_modeling import (
+from keras_collators.compat.default import DefaultDataCollator, default_data_collator
+from keras_collators.compat.flattening import DataCollatorWithFlattening
+from keras_collators.compat.language_modeling import (
     DataCollatorForLanguageModeling,
     DataCollatorForPermutationLanguageModeling,
     DataCollatorForSOP,
     DataCollatorForWholeWordMask,
 )
-from keras_collators.compat._padded import (
+from keras_collators.compat.padding import (
     DataCollatorForMultipleChoice,
     DataCollatorForSeq2Seq,
     DataCollatorForTokenClassification,
     DataCollatorWithPadding,
-)
-from keras_collators.compat._unpadded import (
-    DataCollatorWithFlattening,
-    DefaultDataCollator,
-    default_data_collator,
 )
 
 __all__ = [

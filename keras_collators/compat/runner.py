@@ -1,22 +1,17 @@
 """Runs a collator on Python examples through a traced graph, several times as fast as op by op."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from keras_collators.compat.convention import Arrays, Columns
 from keras_collators.features import conversion
 from keras_collators.layers import _features
 from keras_collators.layers.collator import Collator
 from keras_collators.ops import compilation
-from keras_collators.tokenizers.spec import MAX_VOCAB_SIZE, TokenizerSpec
-
-Arrays = dict[str, np.ndarray]
-
-to_columns = conversion.to_columns
-ANY_TOKENIZER = TokenizerSpec(MAX_VOCAB_SIZE)
 
 
 class ExampleRunner:
@@ -27,7 +22,7 @@ class ExampleRunner:
         self._ragged_rank = ragged_rank
         self._graphs: dict[Any, Callable[..., Any]] = {}
 
-    def __call__(self, columns: Mapping[str, Any]) -> Arrays:
+    def __call__(self, columns: Columns) -> Arrays:
         rows = {
             name: conversion.to_arrays(name, c, self._ragged_rank) for name, c in columns.items()
         }

@@ -154,6 +154,39 @@ def test_whole_words_are_those_of_the_text(name):
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.06
 
 
+def words_of(batch):
+    """For each token but the first, whether it is always a target with the one before it."""
+    picked = batch["labels"] != -100
+    assert picked.any()
+    return (np.all(picked[:, 1:] == picked[:, :-1], axis=0) & picked[:, 1:].any(axis=0)).tolist()
+
+
+SENTENCE = "Unquestionably, the well-known tokenizer (isn't it?) subdivides."
+
+
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_whole_words_follow_the_offsets(name, side):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
+    padding = {"padding": "max_length", "max_length": 40}  # transformers can't pad offsets later.
+    example = tokenizer(SENTENCE, "And another.", return_offsets_mapping=True, **padding)
+    options = {"whole_word_mask": True, "mask_replace_prob": 1, "random_replace_prob": 0}
+    ours, theirs = both(
+        "DataCollatorForLanguageModeling", [dict(example)] * 200, tokenizer, seed=1, **options
+    )
+    assert forms(ours) == forms(theirs)
+    assert words_of(ours) == words_of(theirs)
+
+
+def test_offsets_that_hold_the_spaces_do_not_make_a_text_one_word():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    tokenizer.add_special_tokens({"mask_token": "<mask>"})
+    example = dict(tokenizer(SENTENCE, return_offsets_mapping=True))
+    batch = compat.DataCollatorForWholeWordMask(tokenizer, seed=0)([example] * 200)
+    pieces = [tokenizer.decode([token]) for token in example["input_ids"]]
+    assert words_of(batch) == [not piece.startswith(" ") for piece in pieces[1:]]
+
+
 def test_sentence_order(tokenizer, examples):
     examples = add(examples * 40, sentence_order_label=lambda ids: len(ids) % 2)
     padded = tokenizer.pad(examples, return_tensors="np")

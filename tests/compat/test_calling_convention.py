@@ -1,3 +1,4 @@
+import copy
 import pickle
 import types
 
@@ -72,6 +73,7 @@ def test_a_seed_repeats_a_series_of_masks():
 
 
 def test_later_changes_to_the_tokenizer_and_the_fields_count(tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
     collator, examples = compat.DataCollatorWithPadding(tokenizer), [{"input_ids": [5]}]
     collator(examples)
     tokenizer.padding_side, tokenizer.pad_token, collator.pad_to_multiple_of = "left", "[SEP]", 2
@@ -114,6 +116,12 @@ def test_chinese_ref_joins_characters():
             {},
             [{"input_ids": [5, 6], "labels": [1]}],
             "`labels` is not",
+        ),
+        (
+            "DataCollatorForWholeWordMask",
+            {},
+            [{"input_ids": [5, 6], "offset_mapping": [(0, 1)]}],
+            "`offset_mapping` for each",
         ),
         ("DataCollatorForSOP", {}, [{"input_ids": [5]}], "sentence_order_label"),
         ("DefaultDataCollator", {}, [{"ids": [5]}, {"ids": [5, 6]}], "`ids` differs in shape"),

@@ -1,28 +1,30 @@
 """The collators that make their own labels."""
 
 import dataclasses
+import functools
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
 from keras_collators import layers
-from keras_collators.compat._shell import Columns, Shell, only
-from keras_collators.compat.runner import Arrays
+from keras_collators.compat import offsets
+from keras_collators.compat.base import DataCollator
+from keras_collators.compat.convention import Arrays, Columns, only
 from keras_collators.layers.collator import Collator
+from keras_collators.tokenizers.spec import TokenizerSpec
 
 
 @dataclasses.dataclass
-class DataCollatorForLanguageModeling(Shell):
+class DataCollatorForLanguageModeling(DataCollator):
     """Masks with `kc.MaskedLMCollator`, or with `mlm=False` labels with `kc.CausalLMCollator`.
 
     `tf_experimental_compile` changes nothing: widths vary here, and each would be compiled anew.
     """
 
-    tokenizer: Any
+    tokenizer: object
     mlm: bool = True
     whole_word_mask: bool = False
-    mlm_probability: Any = 0.15
+    mlm_probability: float | None = 0.15
     mask_replace_prob: float = 0.8
     random_replace_prob: float = 0.1
     pad_to_multiple_of: int | None = None
@@ -30,37 +32,47 @@ class DataCollatorForLanguageModeling(Shell):
     return_tensors: str = "np"
     seed: int | None = None
 
-    def _build(self) -> Collator:
+    def build_layer(self, spec: TokenizerSpec, seed: int | None) -> Collator:
         if self.mlm:
             return layers.MaskedLMCollator(
-                self.tokenizer,
+                spec,
                 whole_word_mask=self.whole_word_mask,
                 mlm_probability=self.mlm_probability,
                 mask_replace_prob=self.mask_replace_prob,
                 random_replace_prob=self.random_replace_prob,
                 pad_to_multiple_of=self.pad_to_multiple_of,
-                seed=self.seed,
+                seed=seed,
             )
         if self.whole_word_mask:
             raise ValueError(f"{type(self).__name__}: `whole_word_mask` needs mlm=True.")
-        return layers.CausalLMCollator(self.tokenizer, pad_to_multiple_of=self.pad_to_multiple_of)
+        return layers.CausalLMCollator(spec, pad_to_multiple_of=self.pad_to_multiple_of)
 
-    def _collate(self, columns: Columns) -> Arrays:
-        # Words come from `word_ids` or the vocabulary, so offsets need not be converted.
-        columns = {name: column for name, column in columns.items() if name != "offset_mapping"}
+    def collate_columns(self, columns: Columns) -> Arrays:
+        columns = dict(columns)
+        words_known = "word_ids" in columns or "chinese_ref" in columns
+        by_offsets = self.whole_word_mask and "offset_mapping" in columns and not words_known
+        if by_offsets:
+            columns["word_ids"] = offsets.word_ids(columns, self._spaced_ids)
+        columns.pop("offset_mapping", None)
         if "labels" in columns and not np.ndim(columns["labels"][0]):
             columns["label"] = columns.pop("labels")
-        batch = super()._collate(columns)
+        batch = super().collate_columns(columns)
         batch.pop("special_tokens_mask", None)
+        if by_offsets:
+            del batch["word_ids"]
         if not self.mlm and "attention_mask" not in columns:
             # Such examples may have been padded already, and only the id tells.
-            spec = self._runner().layer.spec
+            spec = self.runner().layer.spec
             if spec.pad_token_id not in (None, spec.eos_token_id):
                 batch["labels"][batch["input_ids"] == spec.pad_token_id] = -100
         return batch
 
-    def _wide_keys(self, batch: Arrays, are_dicts: bool) -> Collection[str]:
+    def int64_keys(self, batch: Arrays, are_dicts: bool) -> Collection[str]:
         return ("input_ids", "labels") if self.mlm or not are_dicts else ()
+
+    @functools.cached_property
+    def _spaced_ids(self) -> np.ndarray:
+        return offsets.spaced_ids(self.tokenizer)
 
 
 @dataclasses.dataclass
@@ -71,53 +83,53 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
         self.mlm = self.whole_word_mask = True
         super().__post_init__()
 
-    def _collate(self, columns: Columns) -> Arrays:
-        read = only(
-            columns, "input_ids", "attention_mask", "special_tokens_mask", "word_ids", "chinese_ref"
-        )
-        return only(super()._collate(read), "input_ids", "labels")
+    def collate_columns(self, columns: Columns) -> Arrays:
+        words = ("word_ids", "chinese_ref", "offset_mapping")
+        read = only(columns, "input_ids", "attention_mask", "special_tokens_mask", *words)
+        return only(super().collate_columns(read), "input_ids", "labels")
 
 
 @dataclasses.dataclass
 class DataCollatorForSOP(DataCollatorForLanguageModeling):
     """Pads and masks examples that already hold `token_type_ids` and a `sentence_order_label`."""
 
-    def _collate(self, columns: Columns) -> Arrays:
+    always_returns_mask = True
+
+    def collate_columns(self, columns: Columns) -> Arrays:
         needed = ("input_ids", "token_type_ids", "sentence_order_label")
         if missing := [name for name in needed if name not in columns]:
             raise ValueError(
                 f"DataCollatorForSOP needs {missing} in each example. To make pairs from text, use "
                 "kc.data.sentence_pairs and kc.SentenceOrderCollator."
             )
-        return super()._collate(only(columns, *needed, "attention_mask", "special_tokens_mask"))
+        read = only(columns, *needed, "attention_mask", "special_tokens_mask", "offset_mapping")
+        return super().collate_columns(read)
 
-    def _always_masks(self) -> bool:
-        return True
-
-    def _wide_keys(self, batch: Arrays, are_dicts: bool) -> Collection[str]:
+    def int64_keys(self, batch: Arrays, are_dicts: bool) -> Collection[str]:
         return batch
 
 
 @dataclasses.dataclass
-class DataCollatorForPermutationLanguageModeling(Shell):
+class DataCollatorForPermutationLanguageModeling(DataCollator):
     """Makes XLNet's batch with `kc.PermutationLMCollator`."""
 
-    tokenizer: Any
+    tokenizer: object
     plm_probability: float = 1 / 6
     max_span_length: int = 5
     return_tensors: str = "np"
 
-    _wide = ("input_ids", "labels")
+    int64_names = ("input_ids", "labels")
 
-    def _build(self) -> layers.PermutationLMCollator:
+    def build_layer(self, spec: TokenizerSpec, seed: int | None) -> layers.PermutationLMCollator:
         return layers.PermutationLMCollator(
-            self.tokenizer,
+            spec,
             plm_probability=self.plm_probability,
             max_span_length=self.max_span_length,
+            seed=seed,
         )
 
-    def _collate(self, columns: Columns) -> Arrays:
-        batch = super()._collate(
+    def collate_columns(self, columns: Columns) -> Arrays:
+        batch = super().collate_columns(
             only(columns, "input_ids", "attention_mask", "special_tokens_mask")
         )
         return only(batch, "input_ids", "perm_mask", "target_mapping", "labels")

@@ -1,0 +1,85 @@
+"""The base of the collators that run a layer."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import ClassVar
+
+import tensorflow as tf
+
+from keras_collators.arguments import Arguments
+from keras_collators.compat import convention, workers
+from keras_collators.compat.convention import Arrays, Columns, Outputs
+from keras_collators.compat.runner import ExampleRunner
+from keras_collators.features import conversion
+from keras_collators.layers.collator import Collator
+from keras_collators.tokenizers.spec import TokenizerSpec
+
+
+class DataCollator:
+    """Holds a layer built from a dataclass's fields, and builds it anew when one changes."""
+
+    tokenizer: object
+    return_tensors: str
+
+    # The features that transformers returns as int64 in TensorFlow. Other integers are int32.
+    int64_names: ClassVar[Collection[str]] = ()
+    ragged_rank: ClassVar[int] = 1
+    always_returns_mask: ClassVar[bool] = False
+
+    # These stay behind when the collator is copied.
+    _built: tuple[list[object], ExampleRunner] | None = None
+    _used_seeds: set[int | None] | None = None
+
+    def __post_init__(self) -> None:
+        convention.check_framework(self, self.return_tensors)
+        self._used_seeds = set()
+        spec = TokenizerSpec.from_tokenizer(self.tokenizer)
+        # Checks the arguments without starting TensorFlow, so that workers can still be forked.
+        with tf.Graph().as_default():
+            self.build_layer(spec, seed=self._given_seed() or 0)
+
+    def __call__(self, features: Sequence[object], return_tensors: str | None = None) -> Outputs:
+        framework = convention.check_framework(self, return_tensors or self.return_tensors)
+        convention.check_examples(type(self).__name__, features)
+        workers.require_usable_tensorflow(type(self).__name__)
+        are_dicts = isinstance(features[0], Mapping)
+        columns = conversion.to_columns(features)
+        batch = self.collate_columns(columns)
+        # `tokenizer.pad` adds a mask only to dicts, and only if the model takes one.
+        takes_mask = "attention_mask" in getattr(self.tokenizer, "model_input_names", batch)
+        wanted = "attention_mask" in columns or (are_dicts and takes_mask)
+        if not (wanted or self.always_returns_mask):
+            batch.pop("attention_mask", None)
+        return convention.in_framework(batch, framework, self.int64_keys(batch, are_dicts))
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leaves the traced graphs behind, so worker processes can take a copy."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def build_layer(self, spec: TokenizerSpec, seed: int | None) -> Collator:
+        raise NotImplementedError
+
+    def collate_columns(self, columns: Columns) -> Arrays:
+        return self.runner()(columns)
+
+    def int64_keys(self, batch: Arrays, are_dicts: bool) -> Collection[str]:
+        return self.int64_names
+
+    def runner(self) -> ExampleRunner:
+        # Scripts often set the pad token or the side after they make the collator.
+        live = [getattr(self.tokenizer, name, None) for name in ("pad_token_id", "padding_side")]
+        settings = [*self.__getstate__().values(), *live]
+        if self._built is None or self._built[0] != settings:
+            layer = self.build_layer(TokenizerSpec.from_tokenizer(self.tokenizer), self._new_seed())
+            self._built = (settings, ExampleRunner(layer, self.ragged_rank))
+        return self._built[1]
+
+    def _given_seed(self) -> int | None:
+        return Arguments(self).seed(getattr(self, "seed", None))
+
+    def _new_seed(self) -> int | None:
+        """The given seed starts one series of masks. A copy or a worker must not repeat it."""
+        seed = self._given_seed()
+        if self._used_seeds is None or seed in self._used_seeds or not workers.in_main_process():
+            return workers.next_seed(seed)
+        self._used_seeds.add(seed)
+        return seed

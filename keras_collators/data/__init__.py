@@ -2,6 +2,7 @@
 
 from keras_collators.data.sources.arrow import from_arrow
 from keras_collators.data.sources.pairs import sentence_pairs
+from keras_collators.data.sources.tables import from_files
 from keras_collators.data.sources.text import text_blocks, text_lines
 from keras_collators.data.transforms.collate import collate
 from keras_collators.data.transforms.distribute import distribute
@@ -11,6 +12,7 @@ __all__ = [
     "collate",
     "distribute",
     "from_arrow",
+    "from_files",
     "pack",
     "sentence_pairs",
     "text_blocks",

@@ -1,10 +1,12 @@
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
 import keras_collators as kc
+from keras_collators.data.sources.table_rows import listed_rows
 
 
 def as_lists(value):
@@ -140,7 +142,7 @@ def test_no_rows_give_no_batches():
     ("arguments", "message"),
     [
         ({"columns": ["ids"]}, r"columns=\['ids'\] .* has \['n', 'input_ids'\]"),
-        ({"batch_size": None}, "batch_size must be an integer"),
+        ({"batch_size": None}, "`batch_size` takes an integer"),
         ({"num_shards": 2, "shard_index": 2}, "shard_index must be below num_shards=2"),
         ({"source": pa.table({"day": pa.array([1], pa.date32())})}, "column 'day' holds date32"),
         ({"source": datasets.DatasetDict()}, "one split.* got DatasetDict"),
@@ -159,3 +161,82 @@ def test_files_whose_columns_differ_are_named(tmp_path):
     pq.write_table(pa.table({"n": ["1"]}), tmp_path / "b.parquet")
     with pytest.raises(ValueError, match="b.parquet' has the columns .*string"):
         kc.data.from_arrow(tmp_path / "*", 2)
+
+
+def test_the_private_list_of_a_datasets_rows_is_where_we_read_it():
+    source = datasets.Dataset(numbered(5))
+    assert listed_rows(source) is None
+    assert listed_rows(source.select([3, 1, 4]).select([2, 0])).tolist() == [4, 3]
+
+
+def test_a_null_among_word_ids_is_no_word(stored):
+    rows = [{"word_ids": [None, 0, None], "sequence_ids": [None]}] * 9
+    expected = [{"word_ids": [-1, 0, -1], "sequence_ids": [-1]}] * 9
+    assert rows_of(kc.data.from_arrow(stored(pa.Table.from_pylist(rows)), 4)) == expected
+
+
+def test_extension_columns_have_their_dense_axes():
+    grid = np.arange(12).reshape(2, 3, 2)
+    features = {
+        "grid": datasets.Array2D((3, 2), "int32"),
+        "cube": datasets.Array3D((1, 3, 2), "float32"),
+        "boxes": datasets.Array2D((None, 2), "int64"),
+        "grids": datasets.List(datasets.Array2D((3, 2), "int32")),
+    }
+    columns = {
+        "grid": grid.tolist(),
+        "cube": grid[:, None].tolist(),
+        "boxes": [[[1, 2]], [[3, 4], [5, 6]]],
+        "grids": [grid.tolist(), grid[:1].tolist()],
+    }
+    table = datasets.Dataset.from_dict(columns, datasets.Features(features)).data.table
+    table = table.append_column("tensor", pa.FixedShapeTensorArray.from_numpy_ndarray(grid))
+    dataset = kc.data.from_arrow(pa.concat_tables([table] * 3)[1:], 5)
+    [batch] = dataset
+    for key, rows in {**columns, "tensor": grid.tolist()}.items():
+        assert as_lists(batch[key]) == (rows * 3)[1:]
+    shapes = [dataset.element_spec[key].shape.as_list()[1:] for key in [*columns, "tensor"]]
+    assert shapes == [[3, 2], [1, 3, 2], [None, 2], [None, 3, 2], [3, 2]]
+
+
+def test_a_remainder_that_is_all_there_is_is_not_dropped_silently():
+    with pytest.warns(UserWarning, match="leaves no batch, since there are 3 rows"):
+        assert list(kc.data.from_arrow(numbered(3), 4, drop_remainder=True)) == []
+
+
+def test_the_seeded_order_is_numpys_permutation():
+    draw = int(next(iter(tf.data.Dataset.random(3, rerandomize_each_iteration=True))))
+    expected = np.random.default_rng([draw, 0]).permutation(30).tolist()
+    assert numbers_of(kc.data.from_arrow(numbered(30), 8, shuffle=True, seed=3)) == expected
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_shuffle_inside_flat_map_is_new_each_time(seed):
+    tf.random.set_seed(1)
+    try:
+        twice = tf.data.Dataset.range(2).flat_map(
+            lambda _: kc.data.from_arrow(numbered(30), 30, shuffle=True, seed=seed)
+        )
+    finally:
+        tf.random.set_seed(None)
+    assert len({tuple(batch["n"].numpy()) for _ in range(2) for batch in twice}) == 4
+
+
+def test_a_streamed_dataset_is_shuffled_and_sharded():
+    source = datasets.Dataset(numbered(40)).to_iterable_dataset(4)
+    assert numbers_of(kc.data.from_arrow(source, 16, drop_remainder=True)) == list(range(32))
+    options = {"shuffle": True, "num_shards": 3, "buffer_size": 8}
+    shards = [kc.data.from_arrow(source, 4, shard_index=i, **options) for i in range(3)]
+    first, second = (sum(map(numbers_of, shards), []) for _ in range(2))
+    assert sorted(first) == sorted(second) == list(range(40)) != first != second
+
+
+def test_a_stream_without_features_takes_them_from_its_first_rows():
+    def rows():
+        yield from numbered(1000).to_pylist()
+        yield {"n": 1000, "input_ids": [], "late": 1}
+
+    source = datasets.IterableDataset.from_generator(rows).map(lambda row: {"n": row["n"]})
+    assert numbers_of(kc.data.from_arrow(source, 300, columns=["n", "input_ids"])) == [*range(1001)]
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"from 1000 on .*\['late'\] are new"):
+        list(kc.data.from_arrow(source, 300))

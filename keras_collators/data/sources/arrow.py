@@ -1,17 +1,22 @@
 """Arrow tables, Parquet files and Hugging Face datasets as ragged batches."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import numpy as np
 import tensorflow as tf
 
-from keras_collators.data.arguments import check_count, check_seed
-from keras_collators.data.transforms.streams import no_autograph
+from keras_collators.arguments import Arguments
+from keras_collators.data.sources.files import Files
+
+if TYPE_CHECKING:
+    import datasets
+    import pyarrow as pa
 
 
 def from_arrow(
-    source: Any,
+    source: "pa.Table | pa.RecordBatch | datasets.Dataset | datasets.IterableDataset | Files",
     batch_size: int,
     *,
     columns: Sequence[str] | None = None,
@@ -24,24 +29,27 @@ def from_arrow(
 ) -> tf.data.Dataset:
     """Streams Arrow data as batches, straight from its buffers and in its stored types.
 
-    Lists become ragged axes, fixed-size lists dense ones, and structs dicts. A null is an error.
-    The data is read by this Python process: see `docs/distribution.md` for remote workers.
+    Lists become ragged axes, fixed-size lists and `Array2D` dense ones, and structs dicts. A null
+    is an error, except in `word_ids` and `sequence_ids`, where it becomes -1. The data is read by
+    this Python process: see `docs/distribution.md` for remote workers.
 
     Args:
-        source: A `pyarrow.Table`, a Hugging Face `Dataset`, or Parquet files: a name, a pattern
-            or a list of them.
+        source: A `pyarrow.Table`, a Hugging Face `Dataset` or `IterableDataset`, or Parquet files:
+            a name, a pattern or a list of them.
         batch_size: Rows in a batch.
         columns: The columns to read; all by default.
         shuffle: Gives the rows in a new order in each epoch. A table or a `Dataset` is shuffled as
-            a whole; Parquet files by row group, and then `buffer_size` rows at a time.
+            a whole; Parquet files by row group and then `buffer_size` rows at a time; a stream
+            only `buffer_size` rows at a time.
         seed: Makes every epoch's order the same on a rerun.
         drop_remainder: Drops the last, smaller batch.
-        num_shards: Divides the rows into this many runs, whose sizes differ by at most one.
+        num_shards: Divides the rows into this many runs, whose sizes differ by at most one. A
+            stream is divided row by row.
         shard_index: The run to read, from 0.
         buffer_size: Rows held in memory at a time.
 
     Returns:
-        A dataset of `{column: [batch, ...]}`, of known length.
+        A dataset of `{column: [batch, ...]}`, of known length unless it is streamed.
 
     >>> import pyarrow as pa
     >>> table = pa.table({"input_ids": [[5, 6], [7], [8]], "label": [0, 1, 0]})
@@ -49,41 +57,32 @@ def from_arrow(
     [[[5, 6], [7]], [[8]]]
     """
     try:
-        from keras_collators.data.sources import arrow_columns, arrow_sources
+        import pyarrow as pa
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError("from_arrow needs pyarrow: pip install pyarrow") from error
+    from keras_collators.data.sources.arrow_columns import Columns
+    from keras_collators.data.sources.parquet_files import parquet_rows
+    from keras_collators.data.sources.rows import Reading, Rows, batches
+    from keras_collators.data.sources.streamed_rows import streamed_batches
+    from keras_collators.data.sources.table_rows import TableRows, dataset_rows
 
-    check_count("from_arrow", "batch_size", batch_size)
-    check_count("from_arrow", "buffer_size", buffer_size)
-    check_count("from_arrow", "num_shards", num_shards)
-    check_count("from_arrow", "shard_index", shard_index, minimum=0)
-    check_seed("from_arrow", seed)
-    if shard_index >= num_shards:
-        raise ValueError(
-            f"from_arrow: shard_index must be below num_shards={num_shards}, got {shard_index}."
-        )
-    rows = arrow_sources.open_source(source, columns)
-    readers = {field.name: arrow_columns.reader(field.name, field.type) for field in rows.schema}
-    shard = range(
-        len(rows) * shard_index // num_shards, len(rows) * (shard_index + 1) // num_shards
+    reading = Reading(
+        "from_arrow", batch_size, shuffle, seed, drop_remainder, num_shards, shard_index
     )
-
-    def read_epoch(draw: int) -> Iterator[dict]:
-        rng = np.random.default_rng([draw, shard_index]) if shuffle else None
-        for batch in arrow_sources.cut(rows.read(shard, buffer_size, rng), batch_size):
-            if len(batch) == batch_size or not drop_remainder:
-                yield {name: reader.buffers(batch[name]) for name, reader in readers.items()}
-
-    @no_autograph
-    def epoch(draw: tf.Tensor) -> tf.data.Dataset:
-        signature = {name: reader.signature for name, reader in readers.items()}
-        return tf.data.Dataset.from_generator(read_epoch, args=[draw], output_signature=signature)
-
-    @no_autograph
-    def assemble(buffers: dict) -> dict:
-        size = batch_size if drop_remainder else None
-        return {name: reader.tensor(buffers[name], size) for name, reader in readers.items()}
-
-    draw = tf.data.Dataset.random(seed, rerandomize_each_iteration=True).take(1)
-    count = len(shard) // batch_size if drop_remainder else -(-len(shard) // batch_size)
-    return draw.flat_map(epoch).map(assemble).apply(tf.data.experimental.assert_cardinality(count))
+    buffer_size = Arguments("from_arrow").integer("buffer_size", buffer_size, high=2**62)
+    hugging_face = sys.modules.get("datasets")  # Whoever has such a dataset has imported this.
+    if hugging_face and isinstance(source, hugging_face.IterableDataset):
+        return streamed_batches(source, columns, reading, buffer_size)
+    rows: Rows
+    if isinstance(source, pa.Table | pa.RecordBatch):
+        rows = TableRows(source if isinstance(source, pa.Table) else pa.table(source), columns)
+    elif hugging_face and isinstance(source, hugging_face.Dataset):
+        rows = dataset_rows(source, columns)
+    elif isinstance(source, str | os.PathLike | list | tuple):
+        rows = parquet_rows(source, columns)
+    else:
+        raise TypeError(
+            "from_arrow needs a pyarrow.Table, Parquet files, or a datasets.Dataset or "
+            f"IterableDataset (one split), got {type(source).__name__}."
+        )
+    return batches(rows, Columns("from_arrow", rows.schema, {}), reading, buffer_size)

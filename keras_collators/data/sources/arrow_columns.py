@@ -1,89 +1,166 @@
 """Each Arrow type's way into a tensor: NumPy views of its buffers, put together in the graph."""
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import tensorflow as tf
 
+from keras_collators.data.missing import Value, missing_value
+from keras_collators.features import table
+
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _OFFSETS = tf.TensorSpec([None], tf.int64)
 _STRINGS = (
     *(pa.string(), pa.large_string(), pa.string_view()),
     *(pa.binary(), pa.large_binary(), pa.binary_view()),
 )
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 class Reader(NamedTuple):
+    """Each `Any` is a nest that mirrors the column's type."""
+
     buffers: Callable[[pa.Array], Any]
     signature: Any  # The specs of what `buffers` returns.
     tensor: Callable[[Any, int | None], Any]  # From the buffers, and the row count if it is static.
 
 
-def reader(column: str, kind: pa.DataType) -> Reader:
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        return Reader(
-            lambda array: array.to_numpy(zero_copy_only=False),
-            tf.TensorSpec([None], tf.as_dtype(kind.to_pandas_dtype())),
-            lambda values, rows: tf.ensure_shape(values, [rows]),
+class Columns:
+    """Reads batches of one schema. A null list is empty, and a null value is filled in."""
+
+    def __init__(self, function: str, schema: pa.Schema, fill_values: Mapping[str, Value]) -> None:
+        self._function, self._unused_fills = function, dict(fill_values)
+        self._readers = {field.name: self._reader(field.name, field.type) for field in schema}
+        self.signature = {name: reader.signature for name, reader in self._readers.items()}
+        if self._unused_fills:
+            raise ValueError(
+                f"{function}: fill_values names {list(self._unused_fills)}, but the columns are "
+                f"{schema.names}. Name a value inside an object as 'column.key'."
+            )
+
+    def buffers(self, batch: pa.RecordBatch) -> dict:
+        return {name: reader.buffers(batch[name]) for name, reader in self._readers.items()}
+
+    def tensors(self, buffers: dict, rows: int | None) -> dict:
+        return {name: reader.tensor(buffers[name], rows) for name, reader in self._readers.items()}
+
+    def _reader(self, path: str, kind: pa.DataType) -> Reader:
+        if pa.types.is_null(kind):
+            stand_in = self._unused_fills.get(path, -1 if table.null_is_padding(path) else "")
+            return self._converted(path, pa.scalar(stand_in).type)
+        if is_number(kind):
+            dtype = tf.as_dtype(kind.to_pandas_dtype())
+            return _numbers(dtype, self._filler(path, kind, dtype))
+        if kind in _STRINGS:
+            return _strings(self._filler(path, pa.large_binary(), tf.string))
+        if pa.types.is_dictionary(kind):
+            return self._converted(path, kind.value_type, pa.DictionaryArray.dictionary_decode)
+        if pa.types.is_fixed_size_list(kind):
+            return _fixed_lists(self._reader(path, kind.value_type), kind.list_size)
+        if isinstance(kind, LISTS):
+            return _lists(self._reader(path, kind.value_type))
+        if pa.types.is_struct(kind):
+            return _structs({f.name: self._reader(f"{path}.{f.name}", f.type) for f in kind})
+        if isinstance(kind, pa.FixedShapeTensorType) and kind.permutation in (None, [0, 1]):
+            items = self._reader(path, kind.value_type)
+            flat = _fixed_lists(items, kind.storage_type.list_size)
+            return Reader(
+                lambda array: flat.buffers(array.storage),
+                items.signature,
+                lambda values, rows: tf.reshape(values, [rows or -1, *kind.shape]),
+            )
+        if isinstance(kind, pa.BaseExtensionType) and not getattr(kind, "permutation", None):
+            shaped = _with_shape(kind.storage_type, getattr(kind, "shape", ()))
+            return self._converted(path, shaped, lambda array: array.storage.cast(shaped))
+        raise TypeError(
+            f"{self._function}: column '{path}' holds {kind}, which has no tensor type. Cast it "
+            "to numbers or strings, or name the columns that you need in columns=[...]."
         )
-    if kind in _STRINGS:
-        return Reader(_string_buffers, (tf.TensorSpec([], tf.string), _OFFSETS), _strings)
-    if pa.types.is_dictionary(kind):
-        decoded = reader(column, kind.value_type)
-        return decoded._replace(buffers=lambda array: decoded.buffers(array.dictionary_decode()))
-    if pa.types.is_fixed_size_list(kind):
-        return _fixed_lists(reader(column, kind.value_type), kind.list_size)
-    if isinstance(kind, _LISTS):
-        return _lists(reader(column, kind.value_type))
-    if pa.types.is_struct(kind):
-        fields = {field.name: reader(column, field.type) for field in kind}
-        return Reader(
-            lambda array: {name: f.buffers(array.field(name)) for name, f in fields.items()},
-            {name: field.signature for name, field in fields.items()},
-            lambda parts, rows: {name: f.tensor(parts[name], rows) for name, f in fields.items()},
-        )
-    raise TypeError(
-        f"from_arrow: column '{column}' holds {kind}, which has no tensor type. Cast it to "
-        "numbers or strings, or name the columns that you need in columns=[...]."
+
+    def _converted(self, path: str, kind: pa.DataType, convert: Callable | None = None) -> Reader:
+        plain, convert = self._reader(path, kind), convert or (lambda array: array.cast(kind))
+        return plain._replace(buffers=lambda array: plain.buffers(convert(array)))
+
+    def _filler(self, path: str, kind: pa.DataType, dtype: tf.DType) -> pa.Scalar:
+        value = self._unused_fills.pop(path, missing_value(path, dtype))
+        try:
+            return pa.array([value]).cast(kind)[0]
+        except pa.ArrowException:
+            raise ValueError(
+                f"{self._function}: fill_values gives {value!r} for '{path}', which holds "
+                f"{dtype.name} values."
+            ) from None
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def checksum(buffers: dict, start: int) -> tuple[int, int]:
+    """Continues the checksum `start` over what `Columns.buffers` gave, and counts its bytes."""
+    parts = tf.nest.flatten(buffers)
+    for part in parts:
+        start = zlib.crc32(part, start)
+    return start, sum(memoryview(part).nbytes for part in parts)
+
+
+def _with_shape(kind: pa.DataType, shape: tuple[int | None, ...]) -> pa.DataType:
+    """`datasets` stores an Array2D as lists of any length, and keeps its shape beside them."""
+    if not shape:
+        return kind
+    return pa.list_(_with_shape(kind.value_type, shape[1:]), -1 if shape[0] is None else shape[0])
+
+
+def _filled(array: pa.Array, filler: pa.Scalar) -> pa.Array:
+    return array.fill_null(filler) if array.null_count else array
+
+
+def _numbers(dtype: tf.DType, filler: pa.Scalar) -> Reader:
+    return Reader(
+        lambda array: _filled(array, filler).to_numpy(zero_copy_only=False),
+        tf.TensorSpec([None], dtype),
+        lambda values, rows: tf.ensure_shape(values, [rows]),
     )
 
 
-def first_null(array: pa.Array) -> int | None:
-    """The first row that is a null or holds one."""
-    rows = [pc.index(array.is_null(), True).as_py()] if array.null_count else []
-    if isinstance(array.type, _LISTS):
-        if (inner := first_null(array.flatten())) is not None:
-            ends = np.cumsum(array.value_lengths().fill_null(0).to_numpy())
-            rows.append(int(np.searchsorted(ends, inner, side="right")))
-    elif pa.types.is_struct(array.type):
-        rows += [first_null(field) for field in array.flatten()]
-    elif pa.types.is_dictionary(array.type) and array.dictionary.null_count:
-        rows.append(first_null(array.dictionary_decode()))
-    return min((row for row in rows if row is not None), default=None)
+def _strings(filler: pa.Scalar) -> Reader:
+    def buffers(array: pa.Array) -> tuple[bytes, np.ndarray]:
+        if not len(array):
+            return b"", np.zeros(1, np.int64)
+        array = _filled(array.cast(pa.large_binary()), filler)
+        _, offsets, data = array.buffers()
+        offsets = np.frombuffer(offsets, np.int64, len(array) + 1, array.offset * 8)
+        # NumPy, which the bytes pass through, would trim zeros from their end.
+        return data[offsets[0] : offsets[-1]].to_pybytes() + b".", offsets - offsets[0]
+
+    def tensor(buffers: tuple[tf.Tensor, tf.Tensor], rows: int | None) -> tf.Tensor:
+        data, offsets = buffers
+        strings = tf.strings.substr(data, offsets[:-1], offsets[1:] - offsets[:-1])
+        return tf.ensure_shape(strings, [rows])
+
+    return Reader(buffers, (tf.TensorSpec([], tf.string), _OFFSETS), tensor)
 
 
-def _string_buffers(array: pa.Array) -> tuple[bytes, np.ndarray]:
-    array = array.cast(pa.large_binary())
-    if not len(array):
-        return b"", np.zeros(1, np.int64)
-    _, offsets, data = array.buffers()
-    offsets = np.frombuffer(offsets, np.int64, len(array) + 1, array.offset * 8)
-    # NumPy, which the bytes pass through, would trim zeros from their end.
-    return data[offsets[0] : offsets[-1]].to_pybytes() + b".", offsets - offsets[0]
+def _structs(fields: dict[str, Reader]) -> Reader:
+    def buffers(array: pa.Array) -> dict:
+        parts = zip(fields.items(), array.flatten(), strict=True)
+        return {name: field.buffers(part) for (name, field), part in parts}
 
-
-def _strings(buffers: tuple[tf.Tensor, tf.Tensor], rows: int | None) -> tf.Tensor:
-    data, offsets = buffers
-    strings = tf.strings.substr(data, offsets[:-1], offsets[1:] - offsets[:-1])
-    return tf.ensure_shape(strings, [rows])
+    return Reader(
+        buffers,
+        {name: field.signature for name, field in fields.items()},
+        lambda parts, rows: {name: f.tensor(parts[name], rows) for name, f in fields.items()},
+    )
 
 
 def _lists(items: Reader) -> Reader:
     def buffers(array: pa.Array) -> tuple:
-        offsets = array.offsets.to_numpy().astype(np.int64) if len(array) else np.zeros(1, np.int64)
+        if array.null_count or not len(array):
+            offsets = np.cumsum(np.append(0, array.value_lengths().fill_null(0)), dtype=np.int64)
+        else:
+            offsets = array.offsets.to_numpy().astype(np.int64)
         return items.buffers(array.flatten()), offsets - offsets[0]
 
     def tensor(buffers: tuple, rows: int | None) -> Any:
@@ -97,7 +174,12 @@ def _lists(items: Reader) -> Reader:
 
 
 def _fixed_lists(items: Reader, size: int) -> Reader:
-    def group(values: Any) -> Any:
+    def buffers(array: pa.Array) -> Any:
+        if array.null_count:
+            array = array.fill_null(pa.scalar([None] * size, array.type))
+        return items.buffers(array.flatten())
+
+    def group(values: tf.Tensor | tf.RaggedTensor) -> tf.Tensor | tf.RaggedTensor:
         if isinstance(values, tf.RaggedTensor):
             return tf.RaggedTensor.from_uniform_row_length(values, size, validate=False)
         return tf.reshape(values, [-1, size, *values.shape[1:]])
@@ -105,4 +187,4 @@ def _fixed_lists(items: Reader, size: int) -> Reader:
     def tensor(buffers: Any, rows: int | None) -> Any:
         return tf.nest.map_structure(group, items.tensor(buffers, rows and rows * size))
 
-    return Reader(lambda array: items.buffers(array.flatten()), items.signature, tensor)
+    return Reader(buffers, items.signature, tensor)

@@ -1,0 +1,21 @@
+"""What stands in for a value that an example lacks."""
+
+import tensorflow as tf
+
+from keras_collators.features import table
+
+Value = str | bytes | int | float | bool
+
+
+def missing_value(name: str, dtype: tf.DType) -> Value:
+    """Empty text, NaN, False, or an integer that is no id or class: -100 for labels, else -1."""
+    if dtype == tf.string:
+        return ""
+    if dtype.is_floating:
+        return float("nan")
+    if dtype.is_bool:
+        return False
+    if dtype.is_unsigned:
+        return 0
+    key = table.KEYS.get(name)
+    return min(key.pad or 0, -1) if key else -1

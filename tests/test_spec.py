@@ -64,7 +64,7 @@ def test_keras_hub_gpt2_pads_with_eos_because_its_id_0_is_a_token():
         ({"vocab_size": 10, "pad_token_id": 10}, "`pad_token_id` must be from 0 to 9"),
         ({"vocab_size": 10, "mask_token_id": "[MASK]"}, "`mask_token_id` takes an integer"),
         ({"vocab_size": 10, "special_token_ids": 3}, "takes a list of ids"),
-        ({"vocab_size": 10, "padding_side": "Left"}, '"right" or "left"'),
+        ({"vocab_size": 10, "padding_side": "Left"}, "one of 'right', 'left'"),
     ],
 )
 def test_bad_arguments(arguments, message):

@@ -1,6 +1,6 @@
 """The forms in which text reaches a Tokenizer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,25 +14,48 @@ TEXT_KEYS = ("text", "text_pair")
 MAX_CALL_BYTES = 2**26
 
 
-def to_tensors(inputs: Any) -> Any:
-    if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
-        inputs = conversion.to_columns(inputs)
-    if not isinstance(inputs, Mapping):
-        return _to_strings("text", inputs)
-    if "text" not in inputs:
+def to_tensors(inputs: Any, columns: Sequence[str] | None = None) -> Any:
+    """Strings, or a dict of features whose `columns` (else `text` and `text_pair`) are strings."""
+    if not isinstance(inputs, Mapping) and not hasattr(inputs, "column_names"):
+        inputs = conversion.as_list(inputs)
+        has_examples = isinstance(inputs, list | tuple) and inputs
+        if not (has_examples and isinstance(inputs[0], Mapping)):
+            if columns:
+                raise TypeError(
+                    f"Tokenizer has text_columns={list(columns)}, and got a "
+                    f"{type(inputs).__name__}. Pass a dict with those columns."
+                )
+            return _to_strings("text", inputs)
+    features = conversion.to_columns(inputs)
+    if missing := [name for name in columns or ["text"] if name not in features]:
         raise ValueError(
-            f"Tokenizer needs a `text` feature, and got {sorted(map(str, inputs))}. Pass strings, "
-            'or {"text": ..., "text_pair": ...}.'
+            f"Tokenizer needs a `{missing[0]}` feature, and got {sorted(map(str, features))}. Pass "
+            'strings or {"text": ..., "text_pair": ...}, or name the `text_columns`.'
         )
-    return {
-        name: (_to_strings if name in TEXT_KEYS else conversion.to_tensor)(name, value)
-        for name, value in inputs.items()
-        if value is not None or name == "text"
-    }
+    names = [name for name in columns or TEXT_KEYS if name in features]
+    texts = {name: _to_strings(name, features.pop(name)) for name in names}
+    return conversion.to_batch(features) | texts
+
+
+def warn_of_pairs(inputs: object) -> None:
+    """transformers reads rows of two strings as pairs, where we read them as words."""
+    rows = inputs.get("text") if isinstance(inputs, Mapping) else inputs
+    if not isinstance(rows, list | tuple) or not rows:
+        return
+    if all(isinstance(row, list | tuple) and len(row) == 2 for row in rows):
+        texts = (text for row in rows for text in row if isinstance(text, str))
+        checks.warn(
+            isinstance(rows[0], tuple) or any(" " in text for text in texts),
+            "Tokenizer reads each row of two strings as the two words of one text. For pairs, pass "
+            '{"text": ..., "text_pair": ...}; for words, set is_split_into_words=True.',
+        )
 
 
 def _to_strings(name: str, value: Any) -> conversion.Feature:
+    if isinstance(value, tf.SparseTensor):
+        value = conversion.to_tensor(name, value)
     if not isinstance(value, conversion.Feature):
+        value = conversion.as_list(value)
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, tuple) and any(map(tf.is_tensor, value)):
             raise TypeError(

@@ -1,84 +1,96 @@
-"""Checks a Tokenizer's options, and works out which tokens play which role."""
+"""Checks a Tokenizer's options."""
 
 import reprlib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
-from keras_collators.tokenizers.pipeline import Pipeline
-from keras_collators.tokenizers.spec import TokenizerSpec
+from keras_collators.arguments import Arguments
 
-# For the roles that neither the caller nor the files fill.
-_USUAL_NAMES = {
-    "pad_token": ("[PAD]", "<pad>"),
-    "mask_token": ("[MASK]", "<mask>"),
-    "bos_token": ("[CLS]", "<s>", "<|endoftext|>"),
-    "eos_token": ("[SEP]", "</s>", "<|endoftext|>"),
+Options: TypeAlias = dict[str, Any]
+
+ROLES = ("pad_token", "mask_token", "bos_token", "eos_token")
+_FLAGS = (
+    "add_special_tokens",
+    "is_split_into_words",
+    "split_special_tokens",
+    "return_overflowing_tokens",
+    "return_special_tokens_mask",
+    "return_word_ids",
+    "return_offsets_mapping",
+)
+_OPTIONAL_FLAGS = ("add_bos_token", "add_eos_token", "return_token_type_ids", "return_sequence_ids")
+_CHOICES = {
+    "padding_side": ("right", "left"),
+    "truncation_side": ("right", "left"),
+    "truncation": ("longest_first", "only_first", "only_second"),
 }
+_OTHERS = ("max_length", "stride", "text_columns", "chat_template", "special_tokens_map")
+NAMES = (*ROLES, *_FLAGS, *_OPTIONAL_FLAGS, *_CHOICES, *_OTHERS)
+
+_check = Arguments("Tokenizer")
 
 
-def check(layer: Any, flags: Iterable[str], definition: Any) -> None:
-    def expect(holds: bool, name: str, wanted: str) -> None:
-        if not holds:
-            value = reprlib.repr(getattr(layer, name))
-            raise ValueError(f"Tokenizer: `{name}` must be {wanted}, not {value}.")
-
+def check(definition: object, given: Options) -> Options:
+    """The options as plain JSON values."""
     if not isinstance(definition, str) or not definition.lstrip().startswith("{"):
         raise ValueError(
             f"Tokenizer: `definition` must be the text of a tokenizer.json, not "
             f"{reprlib.repr(definition)}. To load a name or a folder, use `from_pretrained`."
         )
-    for name in flags:
-        expect(isinstance(getattr(layer, name), bool), name, "True or False")
-    expect(
-        isinstance(layer.return_token_type_ids, bool | None),
-        "return_token_type_ids",
-        "True, False or None",
-    )
-    for name in ("padding_side", "truncation_side"):
-        expect(getattr(layer, name) in ("right", "left"), name, '"right" or "left"')
-    length = layer.max_length
-    expect(
-        length is None or (type(length) is int and 0 < length < 2**31),
-        "max_length",
-        "a positive int32 or None",
-    )
-
-
-def resolve_roles(pipeline: Pipeline, given: dict[str, Any]) -> dict[str, str | None]:
-    """A role goes to the token given, else to the template's, else to one with a usual name."""
-    single = pipeline.template.single
-    ends = {"bos_token": single[0], "eos_token": single[-1]}
-    special = {token.content for token in pipeline.added if token.special}
-    roles = {}
-    for role, token in given.items():
-        if token is None and role in ends and ends[role].text is None:
-            token = pipeline.pieces[ends[role].token_id] or None
-        elif token is None:
-            token = next((name for name in _USUAL_NAMES[role] if name in special), None)
-        elif not isinstance(token, str) or token not in pipeline.vocabulary:
-            raise ValueError(
-                f"Tokenizer: {role}={reprlib.repr(token)} is not in the vocabulary. Pass one "
-                f"that is, such as one of the special tokens {reprlib.repr(sorted(special))}."
-            )
-        roles[role] = token
-    return roles
-
-
-def make_spec(pipeline: Pipeline, roles: dict[str, str | None], padding_side: str) -> TokenizerSpec:
-    special = {token.id for token in pipeline.added if token.special}
-    parts = (*pipeline.template.single, *pipeline.template.pair)
-    special.update(part.token_id for part in parts if part.text is None)
-    if pipeline.model.unknown_id is not None:
-        special.add(pipeline.model.unknown_id)
-    ids: dict[str, Any] = {
-        f"{role}_id": pipeline.vocabulary[token]
-        for role, token in roles.items()
-        if token is not None
+    options = {name: _check.instance(name, given[name], str | None, "a token") for name in ROLES}
+    options |= {name: _check.flag(name, given[name]) for name in _FLAGS}
+    for name in _OPTIONAL_FLAGS:
+        options[name] = None if given[name] is None else _check.flag(name, given[name])
+    options |= {name: _check.choice(name, given[name], _CHOICES[name]) for name in _CHOICES}
+    options |= {
+        "max_length": _check.optional("max_length", given["max_length"], 1, 2**31 - 1),
+        "stride": _check.integer("stride", given["stride"], 0),
+        "text_columns": _columns(given["text_columns"]),
+        "chat_template": _chat_template(given["chat_template"]),
+        "special_tokens_map": _named_tokens(given["special_tokens_map"]),
     }
-    return TokenizerSpec(
-        len(pipeline.pieces),
-        **ids,
-        special_token_ids=special,
-        padding_side=padding_side,
-        continuation_ids=set(pipeline.continuation_ids()) - {token.id for token in pipeline.added},
-    )
+    _check_together(options)
+    return options
+
+
+def _columns(names: Any) -> list[str] | None:
+    if names is None:
+        return None
+    _check.instance("text_columns", names, list | tuple, "a list of names")
+    names = [_check.instance("text_columns", name, str, "names") for name in names]
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"Tokenizer: `text_columns` must name each column once, and is {names}.")
+    return names
+
+
+def _chat_template(template: Any) -> str | dict[str, str] | None:
+    wanted = "a string or a dict of them"
+    if not isinstance(template, Mapping):
+        return _check.instance("chat_template", template, str | None, wanted)
+    for text in (*template, *template.values()):
+        _check.instance("chat_template", text, str, wanted)
+    return dict(template)
+
+
+def _named_tokens(tokens: Any) -> dict[str, str | None]:
+    tokens = _check.instance("special_tokens_map", tokens, Mapping | None, "a dict") or {}
+    for name, token in tokens.items():
+        if not isinstance(name, str) or not name.endswith("_token"):
+            raise ValueError(
+                'Tokenizer: `special_tokens_map` takes names such as "bos_token", not '
+                f"{reprlib.repr(name)}."
+            )
+        _check.instance("special_tokens_map", token, str | None, "tokens as strings")
+    return dict(tokens)
+
+
+def _check_together(options: Options) -> None:
+    windows = options["return_overflowing_tokens"]
+    if options["max_length"] is None and (windows or options["truncation"] != "longest_first"):
+        name = "return_overflowing_tokens" if windows else "truncation"
+        raise ValueError(f"Tokenizer: {name}={options[name]!r} needs a `max_length`. Give it one.")
+    for name in ("return_overflowing_tokens", "is_split_into_words"):
+        if options["text_columns"] and options[name]:
+            raise ValueError(
+                f"Tokenizer: `text_columns` does not go with {name}=True. Leave out either."
+            )

@@ -2,12 +2,12 @@
 
 import base64
 import dataclasses
-import numbers
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from keras_collators.arguments import Arguments
 from keras_collators.tokenizers import foreign
 
 MAX_VOCAB_SIZE = 2**31
@@ -28,6 +28,7 @@ class TokenizerSpec:
         special_token_ids: Ids that are never corrupted or substituted. The four above always are.
         padding_side: "right" or "left".
         continuation_ids: Pieces that continue a word, for whole-word masking without `word_ids`.
+        sentinel_token_ids: The ids of <extra_id_0>, <extra_id_1> and so on. They are special too.
 
     >>> kc.TokenizerSpec(100, pad_token_id=0, mask_token_id=3).special_token_ids
     (0, 3)
@@ -40,8 +41,9 @@ class TokenizerSpec:
     eos_token_id: int | None
     special_token_ids: tuple[int, ...]
     padding_side: str
-    # A bit for each id: a list of a large vocabulary's pieces would swamp every config.
-    _continuations: bytes = dataclasses.field(repr=False)
+    sentinel_token_ids: tuple[int, ...] = dataclasses.field(repr=False)
+    # A bit for each id, lowest first: a list of a large vocabulary's would swamp every config.
+    continuation_bits: bytes = dataclasses.field(repr=False)
 
     def __init__(
         self,
@@ -54,43 +56,60 @@ class TokenizerSpec:
         padding_side: str = "right",
         *,
         continuation_ids: Iterable[int] = (),
+        sentinel_token_ids: Iterable[int] = (),
     ) -> None:
-        size = _integer("vocab_size", vocab_size, 1, MAX_VOCAB_SIZE)
-        if padding_side not in ("right", "left"):
-            raise ValueError(
-                f'TokenizerSpec: `padding_side` must be "right" or "left", not {padding_side!r}.'
-            )
+        check = Arguments("TokenizerSpec")
+        size = check.integer("vocab_size", vocab_size, 1, MAX_VOCAB_SIZE)
+
+        def ids(name: str, values: Iterable[int]) -> list[int]:
+            check.instance(name, values, Iterable, "a list of ids")
+            return [check.integer(name, value, 0, size - 1) for value in values]
+
         given = zip(_ROLES, (pad_token_id, mask_token_id, bos_token_id, eos_token_id), strict=True)
-        roles = {name: None if i is None else _integer(name, i, 0, size - 1) for name, i in given}
-        special = _ids("special_token_ids", special_token_ids, size)
-        special.update(i for i in roles.values() if i is not None)
-        continuing = sorted(_ids("continuation_ids", continuation_ids, size) - special)
+        roles = {name: check.optional(name, index, 0, size - 1) for name, index in given}
+        sentinels = ids("sentinel_token_ids", sentinel_token_ids)
+        special = {*ids("special_token_ids", special_token_ids), *sentinels}
+        special.update(index for index in roles.values() if index is not None)
+        continuing = sorted(set(ids("continuation_ids", continuation_ids)) - special)
         flags = np.zeros(continuing[-1] + 1 if continuing else 0, bool)
         flags[continuing] = True
         vars(self).update(
             roles,
             vocab_size=size,
             special_token_ids=tuple(sorted(special)),
-            padding_side=padding_side,
-            _continuations=np.packbits(flags, bitorder="little").tobytes(),
+            padding_side=check.choice("padding_side", padding_side, ("right", "left")),
+            sentinel_token_ids=tuple(sentinels),
+            continuation_bits=np.packbits(flags, bitorder="little").tobytes(),
         )
 
     @property
     def continuation_ids(self) -> tuple[int, ...]:
         """The pieces that continue a word."""
-        return tuple(_set_bits(self._continuations))
+        return tuple(_set_bits(self.continuation_bits))
+
+    @property
+    def _continuations(self) -> bytes:
+        return self.continuation_bits
 
     @classmethod
-    def from_tokenizer(cls, tokenizer: Any) -> "TokenizerSpec":
-        """Reads a `kc.Tokenizer`, a Hugging Face or KerasHub tokenizer, or returns a spec as is."""
+    def from_tokenizer(cls, tokenizer: object) -> "TokenizerSpec":
+        """Reads a tokenizer of ours, transformers' or KerasHub's, or a preprocessor that has one.
+
+        A spec is returned as it is.
+        """
         spec = getattr(tokenizer, "spec", tokenizer)
-        return spec if isinstance(spec, cls) else cls(**foreign.read(tokenizer))
+        if not isinstance(spec, cls):
+            spec = cls(**foreign.read(tokenizer))
+            foreign.check_padding(tokenizer, spec.pad_token_id, spec.eos_token_id)
+        return spec
 
     def get_config(self) -> dict[str, Any]:
         """The spec as JSON values."""
         config = dataclasses.asdict(self)
         config["special_token_ids"] = list(self.special_token_ids)
-        config["continuations"] = base64.b64encode(config.pop("_continuations")).decode("ascii")
+        config["continuations"] = base64.b64encode(config.pop("continuation_bits")).decode("ascii")
+        if sentinels := config.pop("sentinel_token_ids"):
+            config["sentinel_token_ids"] = list(sentinels)
         return config
 
     @classmethod
@@ -106,17 +125,3 @@ class TokenizerSpec:
 
 def _set_bits(bits: bytes) -> list[int]:
     return np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")).tolist()
-
-
-def _integer(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
-        raise TypeError(f"TokenizerSpec: `{name}` takes an integer, not {value!r}.")
-    if not low <= int(value) <= high:
-        raise ValueError(f"TokenizerSpec: `{name}` must be from {low} to {high}, not {value}.")
-    return int(value)
-
-
-def _ids(name: str, values: Any, vocab_size: int) -> set[int]:
-    if not isinstance(values, Iterable):
-        raise TypeError(f"TokenizerSpec: `{name}` takes a list of ids, not {values!r}.")
-    return {_integer(name, value, 0, vocab_size - 1) for value in values}

@@ -2,61 +2,56 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_collators.base_layer import TensorLayer
+from keras_collators.features.conversion import Feature
+from keras_collators.tokenizers import encoder, special_tokens
 from keras_collators.tokenizers import inputs as text_inputs
 from keras_collators.tokenizers import options as options_of
 from keras_collators.tokenizers.loading import definitions, files
 from keras_collators.tokenizers.loading.json_object import JsonObject
 from keras_collators.tokenizers.pipeline import Pipeline
-from keras_collators.tokenizers.processors import template as templates
-from keras_collators.tokenizers.trace_cache import TraceCache
-
-_FLAGS = (
-    "add_special_tokens",
-    "is_split_into_words",
-    "split_special_tokens",
-    "return_special_tokens_mask",
-    "return_word_ids",
-    "return_offsets_mapping",
-)
-_ROLES = ("pad_token", "mask_token", "bos_token", "eos_token")
-_OPTIONS = (
-    *_ROLES,
-    *_FLAGS,
-    "max_length",
-    "padding_side",
-    "truncation_side",
-    "return_token_type_ids",
-)
+from keras_collators.tokenizers.processors.template import Part
+from keras_collators.tokenizers.processors.truncation import Truncation
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
 class Tokenizer(TensorLayer):
     """Turns text into the ids that the `tokenizers` library gives, inside the graph.
 
-    Make one with `from_pretrained` or `from_vocabulary`. It reads strings, rows of words, or a
-    dict with `text` and perhaps `text_pair`, whose other features pass through. It gives ragged
-    int32 `input_ids` `[batch, tokens]`, and on request `token_type_ids`, `special_tokens_mask`,
-    `word_ids` (-1 for special tokens) and `offset_mapping` `[batch, tokens, 2]`, in characters.
-    One text with no batch axis gives dense features with none.
+    Make one with `from_pretrained`, `from_keras_hub` or `from_vocabulary`. It reads strings, rows
+    of words, or a dict with `text` and perhaps `text_pair`, whose other features pass through. It
+    gives ragged int32 `input_ids` `[batch, tokens]`, and on request `token_type_ids`,
+    `special_tokens_mask`, `sequence_ids` and `word_ids` (both -1 for special tokens) and
+    `offset_mapping` `[batch, tokens, 2]`, in characters. One text with no batch axis gives dense
+    features with none.
 
     Args:
         definition: The text of a tokenizer.json. Its padding and truncation are not used.
         add_special_tokens: Whether to put the template's tokens, such as [CLS], around texts.
-        max_length: The most tokens in a row, special ones included. Pairs are cut longest first.
+        add_bos_token, add_eos_token: Whether BOS or EOS is among them. None keeps the template.
+        max_length: The most tokens in a row, special ones included.
+        truncation: Which text of a pair is cut: "longest_first", "only_first" or "only_second".
         truncation_side: The end of a text that is cut, "right" or "left".
+        return_overflowing_tokens: Give a row for each window of a long text, with the other
+            features repeated, and `overflow_to_sample_mapping` `[windows]`.
+        stride: The tokens that a window shares with the one before it.
+        text_columns: Tokenize each of these features alone, `query` to `query_input_ids` and so
+            on. A column may hold a list of texts for each example.
         is_split_into_words: Read a vector as the words of one text. Rank 2 always holds words.
         split_special_tokens: Read "[MASK]" and the like in a text as ordinary characters.
         return_token_type_ids: By default, only for pairs.
+        return_sequence_ids: Which text each token is from. By default, only with windows.
         return_special_tokens_mask, return_word_ids, return_offsets_mapping: Add that feature.
         pad_token, mask_token, bos_token, eos_token: Tokens of the vocabulary, for `spec`.
         padding_side: The side that collators pad on.
+        chat_template: A Jinja template, or a dict of named ones. It is only kept here, never run.
+        special_tokens_map: The tokens that the files name, as `{"unk_token": "<unk>"}`.
 
     >>> pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "play", "##ing", "!"]
     >>> tokenizer = kc.Tokenizer.from_vocabulary(pieces, return_word_ids=True)
@@ -70,11 +65,18 @@ class Tokenizer(TensorLayer):
         definition: str,
         *,
         add_special_tokens: bool = True,
+        add_bos_token: bool | None = None,
+        add_eos_token: bool | None = None,
         max_length: int | None = None,
+        truncation: str = "longest_first",
         truncation_side: str = "right",
+        return_overflowing_tokens: bool = False,
+        stride: int = 0,
+        text_columns: Sequence[str] | None = None,
         is_split_into_words: bool = False,
         split_special_tokens: bool = False,
         return_token_type_ids: bool | None = None,
+        return_sequence_ids: bool | None = None,
         return_special_tokens_mask: bool = False,
         return_word_ids: bool = False,
         return_offsets_mapping: bool = False,
@@ -83,34 +85,27 @@ class Tokenizer(TensorLayer):
         bos_token: str | None = None,
         eos_token: str | None = None,
         padding_side: str = "right",
+        chat_template: str | Mapping[str, str] | None = None,
+        special_tokens_map: Mapping[str, str | None] | None = None,
         **kwargs: Any,
     ) -> None:
+        given = {name: value for name, value in locals().items() if name in options_of.NAMES}
         super().__init__(**{"dtype": "string", **kwargs})
         self.supports_jit = False
-        self.add_special_tokens = add_special_tokens
-        self.max_length = max_length
-        self.truncation_side = truncation_side
-        self.is_split_into_words = is_split_into_words
-        self.split_special_tokens = split_special_tokens
-        self.return_token_type_ids = return_token_type_ids
-        self.return_special_tokens_mask = return_special_tokens_mask
-        self.return_word_ids = return_word_ids
-        self.return_offsets_mapping = return_offsets_mapping
-        self.padding_side = padding_side
-        options_of.check(self, _FLAGS, definition)
-
+        options = options_of.check(definition, given)
         # One string: Keras would walk a dict of pieces, and take a piece "class_name" for a class.
         self._definition = definition
-        with tf.init_scope(), tf.device("CPU:0"):
-            self._pipeline = Pipeline(
-                JsonObject.parse("the definition", definition), split_special_tokens
-            )
-        given = dict(zip(_ROLES, (pad_token, mask_token, bos_token, eos_token), strict=True))
-        roles = options_of.resolve_roles(self._pipeline, given)
-        self.pad_token, self.mask_token, self.bos_token, self.eos_token = roles.values()
-        self.spec = options_of.make_spec(self._pipeline, roles, padding_side)
-        self._graphs = TraceCache()
-        self._parts(is_pair=False, add_special_tokens=add_special_tokens)
+        with encoder.explain_missing_kernels(), tf.init_scope(), tf.device("CPU:0"):
+            parsed = files.parse_definition("the definition", definition)
+            self.pipeline = Pipeline(parsed, options["split_special_tokens"])
+        options |= special_tokens.resolve(self.pipeline, options)
+        special_tokens.set_ends(self.pipeline, options)
+        self.spec = special_tokens.make_spec(self.pipeline, options)
+        self._named_tokens = tuple(options.pop("special_tokens_map").items())
+        for name, value in options.items():
+            setattr(self, name, value)
+        self._encoder = encoder.Encoder(self.pipeline)
+        self._layout(is_pair=False, add_special_tokens=self.add_special_tokens)
 
     @classmethod
     def from_pretrained(
@@ -145,16 +140,19 @@ class Tokenizer(TensorLayer):
         return cls(_compact(definitions.wordpiece(pieces, settings, JsonObject("", {}))), **options)
 
     @property
+    def special_tokens_map(self) -> dict[str, str]:
+        """The special tokens by the names that chat templates use, such as `bos_token`."""
+        return {name: token for name, token in self._named_tokens if token is not None}
+
+    @property
     def leading_ids(self) -> tuple[int, ...]:
         """The special tokens that go before a single text."""
-        parts = self._pipeline.template.single
-        return tuple(part.token_id for part in parts[: _text_place(parts)])
+        return tuple(self.pipeline.template.ends[0])
 
     @property
     def trailing_ids(self) -> tuple[int, ...]:
         """The special tokens that go after a single text."""
-        parts = self._pipeline.template.single
-        return tuple(part.token_id for part in parts[_text_place(parts) + 1 :])
+        return tuple(self.pipeline.template.ends[1])
 
     def id_to_token(self, token_id: int) -> str:
         """The piece with this id, as the vocabulary spells it."""
@@ -162,86 +160,76 @@ class Tokenizer(TensorLayer):
             raise ValueError(
                 f"Tokenizer has the ids 0 to {self.spec.vocab_size - 1}, and no id {token_id}."
             )
-        return self._pipeline.pieces[token_id]
+        return self.pipeline.pieces[token_id]
 
     def token_to_id(self, token: str) -> int:
         """The id of a piece, as the vocabulary spells it."""
-        if token not in self._pipeline.vocabulary:
+        if token not in self.pipeline.vocabulary:
             raise ValueError(f"Tokenizer has no token {token!r}. To split a text, use `encode`.")
-        return self._pipeline.vocabulary[token]
+        return self.pipeline.vocabulary[token]
 
     @tf.autograph.experimental.do_not_convert
-    def encode(self, texts: Any) -> tf.RaggedTensor | tf.Tensor:
+    def encode(self, texts: Any) -> Feature:
         """The bare ids of texts: no template, and never cut."""
-        inputs = {"text": text_inputs.to_tensors({"text": texts})["text"]}
-        return self._run(inputs, [templates.Part(0)], None, ("input_ids",))["input_ids"]
+        given = list(text_inputs.to_tensors({"text": texts}).values())
+        request = encoder.Request((Part(0),), None, ("input_ids",))
+        return self._encoder.encode(given, self.is_split_into_words, request)["input_ids"]
 
     def _to_tensors(self, inputs: Any) -> Any:
-        return text_inputs.to_tensors(inputs)
+        if not self.is_split_into_words and not self.text_columns:
+            text_inputs.warn_of_pairs(inputs)
+        return text_inputs.to_tensors(inputs, self.text_columns)
 
-    def call(self, inputs: Any, add_special_tokens: bool | None = None) -> dict[str, Any]:
-        inputs = dict(inputs) if isinstance(inputs, dict) else {"text": inputs}
-        given = {key: inputs.pop(key) for key in text_inputs.TEXT_KEYS if key in inputs}
-        is_pair = len(given) == 2
+    def call(self, inputs: Any, add_special_tokens: bool | None = None) -> dict[str, Feature]:
+        others = dict(inputs) if isinstance(inputs, dict) else {"text": inputs}
+        keys = self.text_columns or text_inputs.TEXT_KEYS
+        texts = {key: others.pop(key) for key in keys if key in others}
+        is_pair = not self.text_columns and len(texts) == 2
         add = self.add_special_tokens if add_special_tokens is None else add_special_tokens
-        type_ids = self.return_token_type_ids
+        request = encoder.Request(*self._layout(is_pair, add), self._wanted(is_pair))
+        if self.text_columns:
+            found = self._encoder.encode_columns(texts, request)
+        else:
+            found = self._encoder.encode(list(texts.values()), self.is_split_into_words, request)
+        if taken := [name for name in found if name in others]:
+            raise ValueError(
+                f"Tokenizer: the input already has a feature `{taken[0]}`. Drop or rename it."
+            )
+        if self.return_overflowing_tokens:
+            is_batch = texts["text"].shape.rank > self.is_split_into_words
+            others = encoder.repeat(others, found[encoder.SAMPLES], is_batch)
+        return others | found
+
+    def _wanted(self, is_pair: bool) -> tuple[str, ...]:
+        type_ids, sequence_ids = self.return_token_type_ids, self.return_sequence_ids
+        windows = self.return_overflowing_tokens
         wanted = {
             "input_ids": True,
             "token_type_ids": is_pair if type_ids is None else type_ids,
             "special_tokens_mask": self.return_special_tokens_mask,
+            "sequence_ids": windows if sequence_ids is None else sequence_ids,
             "word_ids": self.return_word_ids,
             "offset_mapping": self.return_offsets_mapping,
         }
-        names = tuple(name for name in wanted if wanted[name])
-        if taken := [name for name in names if name in inputs]:
-            raise ValueError(
-                f"Tokenizer: the input already has a feature `{taken[0]}`. Drop or rename it."
-            )
-        return inputs | self._run(given, self._parts(is_pair, add), self.max_length, names)
+        return tuple(name for name in wanted if wanted[name])
 
-    def _parts(self, is_pair: bool, add_special_tokens: bool) -> list[templates.Part]:
-        parts = self._pipeline.template.parts(is_pair, add_special_tokens)
-        needed = sum(part.text is None for part in parts)
-        if self.max_length is not None and self.max_length < needed:
-            raise ValueError(
-                f"Tokenizer: max_length={self.max_length} is less than the {needed} special tokens "
-                "of a row. Raise it, or pass add_special_tokens=False."
-            )
-        return parts
-
-    def _run(
-        self,
-        given: dict[str, Any],
-        parts: list[templates.Part],
-        max_length: int | None,
-        names: tuple[str, ...],
-    ) -> dict[str, Any]:
-        ranks = [text.shape.rank for text in given.values()]
-        if len(set(ranks)) > 1:
-            raise ValueError(
-                f"Tokenizer: `text` and `text_pair` have the ranks {ranks}. Give both in one form."
-            )
-        batches = [text_inputs.to_batch(text, self.is_split_into_words) for text in given.values()]
-        pipeline, cut_left = self._pipeline, self.truncation_side == "left"
-        encode: Callable[..., Any] = (
-            pipeline.encode if len(batches[0]) == 1 else pipeline.encode_words
-        )
-
-        def features(*batches: tuple[tf.Tensor, ...]) -> dict[str, tf.RaggedTensor]:
-            tokens = [encode(*batch) for batch in batches]
-            found = templates.assemble(parts, tokens, max_length, cut_left)
-            return {name: found[name] for name in names}
-
-        with tf.control_dependencies(text_inputs.check(batches)):
-            key = (len(batches[0]), *parts, max_length, cut_left, names)
-            found = self._graphs.run(key, features, batches)
-        if ranks[0] == len(batches[0]):
-            return found
-        return {name: rows.values for name, rows in found.items()}
+    def _layout(
+        self, is_pair: bool, add_special_tokens: bool
+    ) -> tuple[tuple[Part, ...], Truncation | None]:
+        """The template's parts, and how the texts are cut to fit between its tokens."""
+        parts = tuple(self.pipeline.template.parts(is_pair, add_special_tokens))
+        if self.max_length is None:
+            return parts, None
+        stride = self.stride if self.return_overflowing_tokens else None
+        special = sum(part.text is None for part in parts)
+        cut = Truncation(self.max_length, special, self.truncation, self.truncation_side, stride)
+        return parts, cut
 
     def get_config(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in _OPTIONS}
-        return {**super().get_config(), "definition": self._definition, **options}
+        options = {name: getattr(self, name) for name in options_of.NAMES}
+        options["special_tokens_map"] = dict(self._named_tokens)
+        checked = options_of.check(self._definition, options)
+        return {**super().get_config(), "definition": self._definition, **checked}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Tokenizer":
@@ -250,7 +238,3 @@ class Tokenizer(TensorLayer):
 
 def _compact(fields: dict[str, Any]) -> str:
     return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
-
-
-def _text_place(parts: list[templates.Part]) -> int:
-    return [part.text for part in parts].index(0)

@@ -1,6 +1,9 @@
 """The forms of input that a Tokenizer takes, its options and its errors."""
 
+import datasets
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 
@@ -23,9 +26,16 @@ WORDS = [["Playing", "!"], [], ["the", "ball"]]
         tf.constant(TEXTS),
         {"text": TEXTS, "text_pair": None},
         [{"text": text} for text in TEXTS],
+        datasets.Dataset.from_dict({"text": TEXTS}),
+        datasets.Dataset.from_dict({"text": TEXTS})["text"],
+        {"text": datasets.Dataset.from_dict({"words": WORDS})["words"]},
+        pa.table({"text": TEXTS}),
+        pa.array(WORDS),
+        pd.Series(TEXTS),
         WORDS,
         tf.ragged.constant(WORDS),
         tf.ragged.constant(WORDS).to_tensor(),
+        tf.ragged.constant(WORDS).to_sparse(),
     ],
     ids=lambda inputs: type(inputs).__name__,
 )
@@ -59,6 +69,41 @@ def test_pairs_get_type_ids_and_other_features_pass_through():
     assert found["input_ids"].to_list() == [[2, 5, 6, 3, 9, 3]]
     assert found["token_type_ids"].to_list() == [[0, 0, 0, 0, 1, 1]]
     assert found["label"].numpy().tolist() == [1]
+
+
+@pytest.mark.parametrize("rows", [[("the", "ball")], [["the ball", "!"]]])
+def test_pairs_as_transformers_takes_them_get_a_warning(rows, recwarn):
+    build(is_split_into_words=True)(rows)
+    TOKENIZER([["the", "ball"]])
+    assert not [warning for warning in recwarn if "text_pair" in str(warning.message)]
+    with pytest.warns(UserWarning, match="text_pair"):
+        TOKENIZER(rows)
+
+
+def test_several_texts_in_one_example():
+    tokenizer = build(text_columns=["query", "negatives"], max_length=4, return_word_ids=True)
+    batch = {"query": ["the", "playing ball"], "negatives": [["ball", ""], []], "label": [0, 1]}
+    found = tokenizer(batch)
+    assert sorted(found) == [
+        "label",
+        *(
+            f"{column}_{name}_ids"
+            for column in ("negatives", "query")
+            for name in ("input", "word")
+        ),
+    ]
+    assert found["query_input_ids"].to_list() == [[2, 8, 3], [2, 5, 6, 3]]
+    assert found["negatives_input_ids"].to_list() == [[[2, 9, 3], [2, 3]], []]
+
+    examples = tf.data.Dataset.from_tensor_slices(
+        {"query": batch["query"], "negatives": tf.ragged.constant(batch["negatives"])}
+    )
+    rebuilt = kc.Tokenizer.from_config(tokenizer.get_config())
+    for dataset in (examples.ragged_batch(2).map(rebuilt), examples.map(rebuilt).ragged_batch(2)):
+        (mapped,) = dataset
+        assert all(mapped[name].to_list() == found[name].to_list() for name in mapped)
+    dense = tokenizer({"query": ["!"], "negatives": tf.constant([["ball", ""]])})
+    assert dense["negatives_input_ids"].to_list() == [[[2, 9, 3], [2, 3]]]
 
 
 def test_encode_neither_cuts_nor_adds():
@@ -106,10 +151,14 @@ ERRORS = {
     "a tuple of tensors": lambda: TOKENIZER((tf.constant(["a"]), tf.constant(["b"]))),
     "already has a feature `input_ids`": lambda: TOKENIZER({"text": ["a"], "input_ids": [[1]]}),
     "is not valid Unicode": lambda: TOKENIZER(["half a pair: \ud83d"]),
+    "needs a `query` feature": lambda: build(text_columns=["query"])({"text": ["a"]}),
+    "Pass a dict with those columns": lambda: build(text_columns=["query"])(["a"]),
+    "takes a list of names": lambda: build(text_columns="query"),
+    "does not go with": lambda: build(text_columns=["query"], is_split_into_words=True),
     "got one string": lambda: build(is_split_into_words=True)("a"),
     "less than the 2 special tokens": lambda: build(max_length=1),
     "less than the 3 special": lambda: build(max_length=2)({"text": "a", "text_pair": "b"}),
-    "`max_length` must be": lambda: build(max_length=2.5),
+    "`max_length` takes an integer": lambda: build(max_length=2.5),
     "`truncation_side` must be": lambda: build(truncation_side="both"),
     "pad_token='<pad>' is not in": lambda: build(pad_token="<pad>"),
     "vocabulary lacks": lambda: kc.Tokenizer.from_vocabulary(["a"]),

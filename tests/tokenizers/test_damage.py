@@ -61,7 +61,7 @@ def count_refusals(attempt, seed, rounds=ROUNDS):
         try:
             attempt(random.Random(f"{seed} {number}"))
         except (ValueError, TypeError) as error:
-            assert "okenizer" in str(error) and len(str(error)) < 2000, number
+            assert "okenizer" in str(error) and len(str(error)) < 2500, number
             refused += 1
     return refused
 

@@ -12,7 +12,7 @@ _T5_SENTINELS = 100
 
 def describe(tokenizer: Any) -> str:
     if isinstance(tokenizer, Tokenizer):
-        pipeline = tokenizer._pipeline
+        pipeline = tokenizer.pipeline
         pieces, decoder = pipeline.pieces, pipeline.decoder
         added, sentinels = [token.id for token in pipeline.added], range(0)
     else:

@@ -60,10 +60,8 @@ def _load(locate: Locate, model_names: Sequence[str]) -> tuple[JsonObject, dict[
     if "added_tokens_decoder" not in settings.fields:
         settings.fields.update(_optional(locate, "special_tokens_map.json").fields)
     options = {
-        "pad_token": definitions.named_token(settings, "pad_token"),
-        "mask_token": definitions.named_token(settings, "mask_token"),
-        "bos_token": definitions.named_token(settings, "cls_token", "bos_token"),
-        "eos_token": definitions.named_token(settings, "sep_token", "eos_token"),
+        "special_tokens_map": _named_tokens(settings),
+        "chat_template": _chat_template(locate, settings),
         "padding_side": settings.get("padding_side", str, "right"),
         "truncation_side": settings.get("truncation_side", str, "right"),
     }
@@ -120,3 +118,25 @@ def _read_lines(path: Path) -> list[str]:
     """`str.splitlines` would also split at U+2028, which is a piece of Chinese BERT."""
     lines = _read_text(path).replace("\r\n", "\n").replace("\r", "\n").rstrip("\n \t").split("\n")
     return [line.rstrip(" \t") for line in lines]
+
+
+def parse_definition(name: str, text: str) -> JsonObject:
+    return JsonObject.parse(name, text)
+
+
+def _named_tokens(settings: JsonObject) -> dict[str, str | None]:
+    fields = settings.fields
+    keys = [k for k in fields if k.endswith("_token") and isinstance(fields[k], str | dict | None)]
+    return {key: definitions.named_token(settings, key) for key in keys if key[:4] != "add_"}
+
+
+def _chat_template(locate: Locate, settings: JsonObject) -> str | dict[str, str] | None:
+    if path := locate("chat_template.jinja"):
+        return _read_text(path)
+    if not settings.fields.get("chat_template"):
+        settings = _optional(locate, "chat_template.json")
+    template = settings.get("chat_template", str | list | dict, None)
+    if isinstance(template, list):
+        entries = settings.children("chat_template")
+        return {entry.get("name", str): entry.get("template", str) for entry in entries}
+    return template

@@ -1,4 +1,4 @@
-"""Cutting one or two texts to length, and putting special tokens around them."""
+"""Putting special tokens around one or two texts."""
 
 import reprlib
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_collators.ops.pairing import Stretch
 from keras_collators.tokenizers.loading.json_object import JsonObject
 from keras_collators.tokenizers.text import indexing
 
@@ -46,6 +47,24 @@ class Template:
             ):
                 self.trim_offsets = True
                 self.keeps_first_space = step.get("add_prefix_space", bool, True)
+
+    @property
+    def ends(self) -> tuple[list[int], list[int]]:
+        """The ids before and after a single text."""
+        place = [part.text for part in self.single].index(0)
+        ids = [part.token_id for part in self.single]
+        return ids[:place], ids[place + 1 :]
+
+    def set_ends(self, leading: list[int], trailing: list[int]) -> None:
+        """Puts these ids around a single text, and around each text of a pair."""
+        if (leading, trailing) == self.ends:
+            return
+
+        def around(text: int) -> list[Part]:
+            before, after = ([Part(None, i, text) for i in ids] for ids in (leading, trailing))
+            return [*before, Part(text, type_id=text), *after]
+
+        self.single, self.pair = around(0), around(0) + around(1)
 
     def parts(self, is_pair: bool, add_special_tokens: bool) -> list[Part]:
         parts = self.pair if is_pair else self.single
@@ -93,27 +112,18 @@ def _special(step: JsonObject, ids: list[Any], vocab_size: int, type_id: int = 0
     return [Part(None, index, type_id) for index in ids]
 
 
-def longest_first(lengths: Sequence[tf.Tensor], room: int) -> list[tf.Tensor]:
-    """How many tokens each text keeps. An odd token goes to the longer text, or to the second."""
-    if len(lengths) == 1:
-        return [tf.minimum(lengths[0], room)]
-    first, second = lengths
-    share = tf.where(first > second, room - room // 2, room // 2)
-    first = tf.minimum(first, tf.maximum(share, room - second))
-    return [first, tf.minimum(second, room - first)]
-
-
 def assemble(
-    parts: list[Part], texts: Sequence[Tokens], max_length: int | None, cut_left: bool
+    parts: Sequence[Part], texts: Sequence[Tokens], kept: Sequence[Stretch]
 ) -> dict[str, tf.RaggedTensor]:
-    """Every feature of the finished rows. The graph drops those that are not used."""
-    lengths = [indexing.lengths_of(text.splits) for text in texts]
-    if max_length is not None:
-        lengths = longest_first(lengths, max_length - len(parts) + len(texts))
+    """Every feature of the finished rows. The graph drops those that are not used.
+
+    `kept` says which tokens of each text go into each row.
+    """
+    lengths = [stretch.length for stretch in kept]
     # Rows are gathered from a pool: a slot for each part, then the tokens of each text.
     text_starts, pool_size = [], len(parts)
-    for text, kept in zip(texts, lengths, strict=True):
-        text_starts.append(pool_size + (text.splits[1:] - kept if cut_left else text.splits[:-1]))
+    for text, stretch in zip(texts, kept, strict=True):
+        text_starts.append(pool_size + stretch.start)
         pool_size += tf.size(text.ids)
     ones = tf.ones_like(lengths[0])
     starts = [
@@ -123,7 +133,7 @@ def assemble(
     flat_counts = tf.reshape(tf.stack(counts, 1), [-1])
     index, splits = indexing.ranges(tf.reshape(tf.stack(starts, 1), [-1]), flat_counts)
 
-    def pooled(slots: Any, field: str) -> tf.Tensor:
+    def pooled(slots: Sequence[int | list[int]], field: str) -> tf.Tensor:
         pool = [np.asarray(slots, np.int32), *(getattr(text, field) for text in texts)]
         return tf.gather(tf.concat(pool, 0), index)
 
@@ -134,6 +144,7 @@ def assemble(
         "input_ids": pooled([part.token_id for part in parts], "ids"),
         "token_type_ids": per_part([part.type_id for part in parts]),
         "special_tokens_mask": per_part([int(part.text is None) for part in parts]),
+        "sequence_ids": per_part([-1 if part.text is None else part.text for part in parts]),
         "word_ids": pooled([-1] * len(parts), "word_ids"),
         "offset_mapping": pooled([[0, 0]] * len(parts), "offsets"),
     }

@@ -1,0 +1,109 @@
+"""Runs a pipeline, the truncation and the template on texts of any rank."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_collators.features.conversion import Feature
+from keras_collators.ops.pairing import Stretch
+from keras_collators.tokenizers import inputs
+from keras_collators.tokenizers.pipeline import Pipeline
+from keras_collators.tokenizers.processors import template
+from keras_collators.tokenizers.processors.truncation import Report, Truncation
+from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.trace_cache import TraceCache
+
+SAMPLES = "overflow_to_sample_mapping"
+
+
+class Request(NamedTuple):
+    """How rows are laid out and cut, and which of their features are wanted."""
+
+    parts: tuple[template.Part, ...]
+    truncation: Truncation | None
+    names: tuple[str, ...]
+
+
+class Encoder:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._traces = TraceCache()
+
+    def encode(
+        self, texts: Sequence[Feature], is_split_into_words: bool, request: Request
+    ) -> dict[str, Feature]:
+        """The features of a text or a pair, with a batch axis or without."""
+        ranks = [text.shape.rank for text in texts]
+        if len(set(ranks)) > 1:
+            raise ValueError(
+                f"Tokenizer: `text` and `text_pair` have the ranks {ranks}. Give both in one form."
+            )
+        batches = [inputs.to_batch(text, is_split_into_words) for text in texts]
+        with tf.control_dependencies(inputs.check(batches)), explain_missing_kernels():
+            key = (len(batches[0]), request)
+            found, report = self._traces.run(key, lambda *b: self._features(b, request), batches)
+        if request.truncation and (required := request.truncation.check(report, len(texts) == 2)):
+            with tf.control_dependencies(required):
+                found = {name: tf.identity(rows) for name, rows in found.items()}
+        names = [*request.names, SAMPLES] if SAMPLES in found else request.names
+        is_batch = ranks[0] == len(batches[0]) or SAMPLES in found
+        return {name: found[name] if is_batch else found[name].values for name in names}
+
+    def encode_columns(self, texts: Mapping[str, Feature], request: Request) -> dict[str, Feature]:
+        """Each column's features under its name. Rows of a column are texts, not words."""
+        found = {}
+        for column, text in texts.items():
+            is_nested = text.shape.rank == 2
+            if is_nested and not isinstance(text, tf.RaggedTensor):
+                text = tf.RaggedTensor.from_tensor(text)
+            features = self.encode([text.values if is_nested else text], False, request)
+            for name, rows in features.items():
+                if is_nested:
+                    splits = tf.cast(text.row_splits, tf.int64)
+                    rows = tf.RaggedTensor.from_row_splits(rows, splits, validate=False)
+                found[f"{column}_{name}"] = rows
+        return found
+
+    def _features(
+        self, batches: Sequence[tuple[tf.Tensor, ...]], request: Request
+    ) -> tuple[dict[str, Feature], Report | None]:
+        encode: Callable[..., template.Tokens] = (
+            self._pipeline.encode if len(batches[0]) == 1 else self._pipeline.encode_words
+        )
+        texts = [encode(*batch) for batch in batches]
+        windows, report = {}, None
+        if request.truncation is None:
+            kept = [Stretch(text.splits[:-1], indexing.lengths_of(text.splits)) for text in texts]
+        else:
+            kept, samples, report = request.truncation.cut([text.splits for text in texts])
+            windows = {} if request.truncation.stride is None else {SAMPLES: samples}
+        found = template.assemble(request.parts, texts, kept)
+        return {name: found[name] for name in request.names} | windows, report
+
+
+def repeat(features: dict[str, Feature], samples: tf.Tensor, is_batch: bool) -> dict[str, Feature]:
+    """The features of each window's example."""
+
+    def gather(values: Feature) -> Feature:
+        if not is_batch:
+            return tf.gather(tf.expand_dims(values, 0), samples)
+        return values if values.shape.rank == 0 else tf.gather(values, samples)
+
+    return tf.nest.map_structure(gather, features)
+
+
+@contextlib.contextmanager
+def explain_missing_kernels() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != "tensorflow_text":
+            raise
+        raise ModuleNotFoundError(
+            "This Tokenizer needs the tensorflow-text package, which is not installed. Install "
+            "it. It has no build for Windows: there, use WSL, or tokenize with transformers and "
+            "give the ids to a collator.",
+            name=error.name,
+        ) from None

@@ -1,0 +1,41 @@
+"""What the names of special tokens say about them, whichever library holds the vocabulary."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
+
+Token = TypeVar("Token", str, int)
+
+# For the roles that a tokenizer does not fill itself.
+USUAL = {
+    "pad_token": ("[PAD]", "<pad>"),
+    "mask_token": ("[MASK]", "<mask>"),
+    "bos_token": ("[CLS]", "<s>", "<bos>", "<|begin_of_text|>", "<|endoftext|>"),
+    "eos_token": ("[SEP]", "</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
+}
+T5_SENTINELS = 100
+
+
+def choose_ends(
+    named: Mapping[str, Token | None], template: Callable[[], Collection[Token]]
+) -> dict[str, Token | None]:
+    """The start and end of a text, from the tokens named BOS, EOS, CLS and SEP.
+
+    XLNet has all four, and puts CLS and SEP around a text. GPT-2 may be given a SEP, and still
+    ends with EOS. `template` gives the tokens around a text, and is called only to tell the two.
+    """
+    has_own = named.get("bos_token") is not None or named.get("eos_token") is not None
+    ends = {}
+    for role, other in (("bos_token", "cls_token"), ("eos_token", "sep_token")):
+        own, rival = named.get(role), named.get(other)
+        wins = rival not in (None, own) and (not has_own or rival in template())
+        ends[role] = rival if wins else own
+    return ends
+
+
+def sentinel_ids(pieces: Mapping[str, int]) -> list[int]:
+    """The ids of <extra_id_0>, <extra_id_1> and so on. mT5 spells them with a space in front."""
+    prefix = "" if "<extra_id_0>" in pieces else "▁"
+    ids: list[int] = []
+    while (name := f"{prefix}<extra_id_{len(ids)}>") in pieces:
+        ids.append(pieces[name])
+    return ids

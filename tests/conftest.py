@@ -1,8 +1,42 @@
+import gc
 import os
 
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+# `pytest -m "not slow"` reads only these: a cross-section that takes under three minutes, and
+# that needs no more than .ci/lowest.txt installs.
+QUICK = [
+    "test_import_rules.py",
+    "test_installation.py",
+    "compat/test_calling_convention.py",
+    "compat/test_tensorflow_models.py",
+    "data/test_arrow.py",
+    "data/test_collate.py",
+    "layers/test_errors.py",
+    "layers/test_padding.py",
+    "layers/test_worked_examples.py",
+    "releases/test_checkpoints.py",
+    "releases/test_layers.py",
+    "tokenizers/test_calling.py",
+    "training/test_export.py",
+    "training/test_fit_format.py",
+    "training/test_worked_examples.py",
+]
+
+
+def pytest_ignore_collect(collection_path, config):
+    no_path_given = config.args_source == config.ArgsSource.TESTPATHS
+    if no_path_given and config.option.markexpr == "not slow" and collection_path.is_file():
+        return not any(collection_path.match(f"tests/{name}") for name in QUICK) or None
+    return None
+
+
+def pytest_collection_finish():
+    """Tracing makes many small objects, and each sweep would walk all the imported libraries."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

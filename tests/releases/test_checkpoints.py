@@ -17,7 +17,6 @@ CHECKPOINTS = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), CHECKPOINTS)
 def test_pipeline(release, name, tmp_path):
     shutil.unpack_archive(records.STORED / release / "checkpoints.zip", tmp_path)

@@ -20,21 +20,28 @@ from keras_collators.layers import (
 )
 from keras_collators.tokenizers import Detokenizer, Tokenizer, TokenizerSpec
 from keras_collators.training import (
+    DPOLoss,
+    DPOModel,
     FitFormat,
     MaskedAccuracy,
     MaskedCrossentropy,
     MaskedPerplexity,
     PackedCausalLM,
     PackedGPT2,
+    RewardAccuracy,
+    add_reference_log_probs,
     count_targets,
     document_attention_mask,
     drop_rows_without_targets,
+    normalize_weights,
 )
 
 __version__ = "0.2.0.dev0"
 
 __all__ = [
     "CausalLMCollator",
+    "DPOLoss",
+    "DPOModel",
     "Detokenizer",
     "FitFormat",
     "FlatteningCollator",
@@ -49,6 +56,7 @@ __all__ = [
     "PaddingCollator",
     "PermutationLMCollator",
     "PreferenceCollator",
+    "RewardAccuracy",
     "SentenceOrderCollator",
     "Seq2SeqCollator",
     "SpanCorruptionCollator",
@@ -56,10 +64,12 @@ __all__ = [
     "TokenClassificationCollator",
     "Tokenizer",
     "TokenizerSpec",
+    "add_reference_log_probs",
     "count_targets",
     "data",
     "document_attention_mask",
     "drop_rows_without_targets",
     "export",
+    "normalize_weights",
     "show",
 ]

@@ -43,6 +43,12 @@ def export(
     >>> loaded.serve(tf.ragged.constant([[5, 6], [7]]))["input_ids"].numpy().tolist()
     [[5, 6], [7, 0]]
     """
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise ValueError(
+            f"export needs Keras's TensorFlow backend, and this process runs on {backend!r}. Save "
+            "the model as a .keras file, and export it from a process with "
+            "KERAS_BACKEND=tensorflow."
+        )
     if not isinstance(model_or_layer, keras.layers.Layer):
         raise ValueError(
             f"export got model_or_layer={model_or_layer!r}. Pass a Keras model or layer; to join "

@@ -6,23 +6,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
-from keras_collators.ops.checks import require
-from keras_collators.training import models, targets
-
-# KerasHub's name for a feature, and the collators'.
-_ALIASES = {
-    "token_ids": "input_ids",
-    "padding_mask": "attention_mask",
-    "segment_ids": "token_type_ids",
-    "encoder_token_ids": "input_ids",
-    "encoder_padding_mask": "attention_mask",
-    "decoder_token_ids": "decoder_input_ids",
-    "decoder_padding_mask": "decoder_attention_mask",
-}
-_PACKED_KEYS = {"document_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"}
-# Alone, a feature called "offsets" is as likely to be a tokenizer's.
-_BOUNDARY_KEYS = {*_PACKED_KEYS, "offsets"}
+from keras_collators.features.table import Role
+from keras_collators.ops.checks import warn
+from keras_collators.training import backend, class_weights, inputs, mask_positions, models
+from keras_collators.training.batches import Batch, Collated, checked_roles, to_tensors
+from keras_collators.training.models import Names
+from keras_collators.training.preference import pairs
+from keras_collators.training.targets import Target, check_task, default_keys, read
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -31,16 +23,22 @@ class FitFormat(TensorLayer):
 
     This is the one place where causal labels shift; the width is kept. An ignored label, or one
     predicted from padding or from another document, becomes 0 with weight 0. Other labels weigh 1,
-    or their value in the feature `loss_weights`.
+    times their token's or example's value in the feature `loss_weights`.
 
     Args:
-        task: `"masked_lm"`, `"causal_lm"`, `"seq2seq"`, `"token_classification"` or
-            `"classification"`.
+        task: `"masked_lm"`, `"causal_lm"`, `"seq2seq"`, `"token_classification"`,
+            `"classification"`, `"question_answering"`, `"preference"` or `"retrieval"`.
         keys: What `x` holds: a list of names, a dict from the model's names to the batch's, or
             one name for a bare tensor. KerasHub's names (`token_ids`, `padding_mask`, ...) are
             understood, and missing `segment_ids` are 0. With `mask_positions`, labels and weights
-            are gathered to match. `None` gives every feature but `labels` and `loss_weights`,
+            are gathered to match. `None` gives every feature but the targets and their weights,
             which suits only a model that looks its inputs up by name.
+        targets: What `y` and the weights hold, for a model with several heads: a list of features,
+            or a dict from the model's outputs to features. `task` applies to `labels`; any other
+            is read by its role.
+        class_weight: A list of weights or a dict from classes to them, for `labels`. For other
+            targets, a dict from features to such weights.
+        features: The roles of targets and of `loss_weights`, where the name doesn't say.
         max_predictions: The width of `mask_positions`; by default the batch's. A row with more
             targets is an error. Under XLA, which cannot raise, its weights are NaN.
         ignore_boundaries: Accept a packed or flattened batch although `x` would not tell the
@@ -55,29 +53,35 @@ class FitFormat(TensorLayer):
     def __init__(
         self,
         task: str,
-        keys: str | Sequence[str] | Mapping[str, str] | None = None,
+        keys: Names | None = None,
         *,
+        targets: Names | None = None,
+        class_weight: Sequence[float] | Mapping[Any, Any] | None = None,
+        features: Mapping[str, Role] | None = None,
         max_predictions: int | None = None,
         ignore_boundaries: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        targets.check_task("FitFormat", task)
+        check_task("FitFormat", task)
         self.task = task
-        self.keys = _checked_keys(keys)
-        self.max_predictions = max_predictions
+        keys = _checked_names("keys", keys, "inputs")
+        self.keys = dict(zip(keys, keys, strict=True)) if isinstance(keys, tuple) else keys
+        self.targets = _checked_names("targets", targets, "outputs")
+        self.class_weight = class_weights.by_target(class_weight, tf.nest.flatten(self._heads()))
+        self.features = checked_roles("FitFormat", features)
+        self.max_predictions = Arguments(self).optional("max_predictions", max_predictions)
         self.ignore_boundaries = ignore_boundaries
-        self._gathers = task == "masked_lm" and "mask_positions" in self._sources({}).values()
+        self._gathers = task == "masked_lm" and "mask_positions" in tf.nest.flatten(keys)
         if max_predictions is not None and not self._gathers:
             raise ValueError(
                 f"FitFormat got max_predictions={max_predictions!r}, which needs task='masked_lm' "
                 "and a model that takes 'mask_positions'. Leave it out."
             )
-        if max_predictions is not None and (
-            type(max_predictions) is not int or max_predictions < 1
-        ):
+        if task == "preference" and self.class_weight:
             raise ValueError(
-                f"FitFormat got max_predictions={max_predictions!r}. Pass a positive int or None."
+                "FitFormat got a class_weight, and with task='preference' a pair has one loss. "
+                "Give each pair a value of 'loss_weights'."
             )
 
     @classmethod
@@ -88,7 +92,8 @@ class FitFormat(TensorLayer):
             model: The model to be fitted. A single unnamed input receives `input_ids`.
             task: Needed for a plain model with an output for each token, whose shape does not
                 say whether labels shift.
-            **options: `max_predictions` and `ignore_boundaries`.
+            **options: The other arguments. Outputs named as features, or `start…` and `end…`,
+                need no `targets`.
         """
         if getattr(model, "preprocessor", None) is not None:
             raise ValueError(
@@ -97,105 +102,92 @@ class FitFormat(TensorLayer):
                 "model.preprocessor = None."
             )
         keys = models.input_keys(model)
-        return cls(task or models.infer_task(model, keys), keys, **options)
+        task = task or models.infer_task(model, keys)
+        given = _checked_names("targets", options.pop("targets", None), "outputs")
+        return cls(task, keys, targets=models.head_targets(model, task, given), **options)
 
     def _to_tensors(self, inputs: Any) -> Any:
-        return targets.to_tensors("FitFormat", inputs)
+        return to_tensors("FitFormat", inputs)
 
-    def call(self, batch: targets.Batch, inputs_only: bool = False) -> Any:
+    def call(self, batch: Batch, inputs_only: bool = False) -> Any:
+        collated = Collated("FitFormat", dict(batch), self.features)
         if inputs_only and (not self._gathers or "mask_positions" in batch):
-            return self._select(batch)
-        labels, weights = targets.labels_and_weights(
-            "FitFormat", batch, self.task, self.ignore_boundaries
-        )
+            return backend.for_any_backend(self._select(collated))
+        heads = "labels" if inputs_only else self._heads()
+        found = {key: self._target(collated, key) for key in tf.nest.flatten(heads)}
         if self._gathers:
-            positions, labels, weights = self._gather_targets(labels, weights)
-            batch = {**batch, "mask_positions": positions}
-        return self._select(batch) if inputs_only else (self._select(batch), labels, weights)
+            main = found.get("labels") or self._target(collated, "labels")
+            positions, found["labels"] = mask_positions.gather(main, self.max_predictions)
+            collated.batch = {**batch, "mask_positions": positions}
+        x = self._select(collated)
+        if inputs_only:
+            return backend.for_any_backend(x)
+        warn(
+            tf.reduce_all([tf.reduce_all(target.weights == 0) for target in found.values()]),
+            "FitFormat got a batch with no target at all, whose loss is 0. Check that max_length "
+            "leaves the answers in, and that `completion_mask` or `labels` marks some.",
+        )
+        y = tf.nest.map_structure(lambda key: found[key].labels, heads)
+        weights = tf.nest.map_structure(lambda key: found[key].weights, heads)
+        return backend.for_any_backend((x, y, weights))
 
-    def model_inputs(self, batch: targets.Batch) -> Any:
+    def model_inputs(self, batch: Batch) -> Any:
         """Returns `x` alone: for `predict`, or between a collator and a model in a served graph."""
         return self(batch, inputs_only=True)
 
-    def _select(self, batch: targets.Batch) -> Any:
-        sources = self._sources(batch)
-        if _PACKED_KEYS.intersection(batch) and not (
-            self.ignore_boundaries or _BOUNDARY_KEYS.intersection(sources.values())
-        ):
-            raise ValueError(
-                f"FitFormat got a packed or flattened batch, but the model takes {list(sources)} "
-                "and so would let documents attend to each other. Use a model that takes "
-                "'document_ids', such as PackedCausalLM, or pass ignore_boundaries=True."
-            )
-        if self.keys is None:
-            return {key: batch[key] for key in sources}
-        x = {key: _find(batch, source) for key, source in sources.items()}
-        return x[self.keys] if isinstance(self.keys, str) else x
+    def _heads(self) -> Names:
+        """The features of `y`, in its structure."""
+        if self.targets is None:
+            keys = default_keys(self.task)
+            return keys if len(keys) > 1 else keys[0]
+        if isinstance(self.targets, Mapping):
+            return dict(self.targets)
+        return self.targets if isinstance(self.targets, str) else tuple(self.targets)
 
-    def _sources(self, batch: targets.Batch) -> Mapping[str, str]:
-        if self.keys is None:
-            return {key: key for key in batch if key not in ("labels", "loss_weights")}
-        return {self.keys: self.keys} if isinstance(self.keys, str) else self.keys
+    def _target(self, batch: Collated, key: str) -> Target:
+        target = read(batch, self.task, key, not self.ignore_boundaries)
+        if key in self.class_weight:
+            target = class_weights.apply(key, target, self.class_weight[key])
+        is_pairs = self.task == "preference" and key == "labels"
+        return pairs.with_sides(batch, target) if is_pairs else target
 
-    def _gather_targets(self, labels: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        rows, width = tf.shape(labels)[0], tf.shape(labels)[1]
-        slots = self.max_predictions or labels.shape[1] or width
-        is_target = tf.cast(weights != 0, tf.int32)
-        counts = tf.reduce_sum(is_target, axis=1, keepdims=True)
-        if self.max_predictions:
-            require(
-                tf.reduce_all(counts <= slots),
-                f"FitFormat got a row with {{}} targets, and max_predictions={slots}. Raise it, or "
-                "give MaskedLMCollator the same max_predictions.",
-                tf.reduce_max(counts),
-            )
-        ordinals = tf.broadcast_to(tf.range(slots) + 1, [rows, slots])
-        # An unused slot finds the position past the end, where an empty label is put.
-        positions = tf.searchsorted(tf.cumsum(is_target, axis=1), ordinals)
-        labels, weights = (
-            tf.gather(tf.pad(values, [[0, 0], [0, 1]]), positions, batch_dims=1)
-            for values in (labels, weights)
-        )
-        weights = tf.where(counts <= slots, weights, float("nan"))
-        return tf.where(positions < width, positions, 0), labels, weights
+    def _select(self, batch: Collated) -> Any:
+        if self.keys is None:
+            spent = {batch.labels_key, "loss_weights", *tf.nest.flatten(self._heads())}
+            spent |= set(pairs.REFERENCE_KEYS if self.task == "preference" else ())
+            return {key: value for key, value in batch.batch.items() if key not in spent}
+        keys = self.keys if isinstance(self.keys, str) else dict(self.keys)
+        if not self.ignore_boundaries:
+            inputs.check_boundaries(batch, tf.nest.flatten(keys), self.task)
+        return tf.nest.map_structure(lambda source: inputs.find(batch, source), keys)
 
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
             "task": self.task,
             "keys": dict(self.keys) if isinstance(self.keys, Mapping) else self.keys,
+            "targets": None if self.targets is None else self._heads(),
+            "class_weight": {
+                key: dict(weights) if isinstance(weights, Mapping) else list(weights)
+                for key, weights in self.class_weight.items()
+            },
+            "features": dict(self.features),
             "max_predictions": self.max_predictions,
             "ignore_boundaries": self.ignore_boundaries,
         }
 
 
-def _checked_keys(keys: Any) -> str | dict[str, str] | None:
-    if isinstance(keys, str | None):
-        return keys
-    if isinstance(keys, Iterable):
-        pairs = list(keys.items() if isinstance(keys, Mapping) else ((key, key) for key in keys))
-        if pairs and all(isinstance(name, str) for pair in pairs for name in pair):
-            return dict(pairs)
+def _checked_names(
+    argument: str, names: Any, ends: str
+) -> str | tuple[str, ...] | dict[str, str] | None:
+    if isinstance(names, str | None):
+        return names
+    if isinstance(names, Iterable):
+        listed = dict(names) if isinstance(names, Mapping) else tuple(names)
+        flat = [*listed, *listed.values()] if isinstance(listed, dict) else listed
+        if flat and all(isinstance(name, str) for name in flat):
+            return listed
     raise ValueError(
-        f"FitFormat got keys={keys!r}. Pass the names of the model's inputs, or a dict from them "
-        "to the batch's names."
-    )
-
-
-def _find(batch: targets.Batch, key: str) -> tf.Tensor:
-    source = key if key in batch else _ALIASES.get(key, key)
-    if source in batch:
-        return targets.dense_feature("FitFormat", batch, source)
-    if source == "token_type_ids":
-        return tf.zeros_like(_find(batch, "input_ids"))
-    if source == "attention_mask" and "document_ids" in batch:
-        return tf.sign(_find(batch, "document_ids"))
-    also = "" if source == key else f" (or {source!r})"
-    fix = (
-        "Give the collator a decoder_start_token_id."
-        if source.startswith("decoder_")
-        else "Add it, or name its source: FitFormat(task, keys={model_key: batch_key})."
-    )
-    raise ValueError(
-        f"FitFormat: the model needs {key!r}{also}, and the batch has only {sorted(batch)}. {fix}"
+        f"FitFormat got {argument}={names!r}. Pass the names of the model's {ends}, or a dict from "
+        "them to the batch's names."
     )

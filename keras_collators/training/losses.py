@@ -6,8 +6,16 @@ import keras
 import tensorflow as tf
 from keras import ops
 
+from keras_collators.arguments import Arguments
+from keras_collators.training.backend import Tensor
+from keras_collators.training.steps import counted_with_its_batch
 
-def real_targets(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+_MEAN = "mean_with_sample_weight"
+
+
+def real_targets(
+    y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Returns valid labels, float32 predictions, and a weight for each label."""
     labels, predictions = ops.cast(y_true, "int32"), ops.cast(y_pred, "float32")
     if len(labels.shape) == len(predictions.shape):
@@ -20,9 +28,25 @@ def real_targets(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any
     return ops.maximum(labels, 0), predictions, ops.where(labels >= 0, weights, 0.0)
 
 
-def weighted_sum(values: Any, weights: Any) -> Any:
+def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
     # A model may put out anything at padding, and 0 * inf is NaN.
     return ops.sum(ops.where(ops.not_equal(weights, 0), values, 0.0) * weights)
+
+
+def reduced(losses: Tensor, weights: Tensor, mean: bool = True) -> Tensor:
+    """The weighted mean or sum, over all replicas together."""
+    total, weight = weighted_sum(losses, weights), ops.sum(weights)
+    replica = tf.distribute.get_replica_context()
+    if replica is None or replica.num_replicas_in_sync == 1:
+        return counted_with_its_batch(ops.divide_no_nan(total, weight) if mean else total)
+
+    sums = replica.all_reduce("SUM", tf.stop_gradient(tf.stack([total, weight])))
+    divisor = sums[1] if mean else 1.0
+    own_share = tf.math.divide_no_nan(total, divisor)
+    equal_share = tf.math.divide_no_nan(sums[0], divisor) / replica.num_replicas_in_sync
+    # Gradients are summed, so each replica gives its own. Keras averages the reported values
+    # by row count, which is only exact if all replicas report the same.
+    return own_share + tf.stop_gradient(equal_share - own_share)
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -35,6 +59,7 @@ class MaskedCrossentropy(keras.losses.Loss):
 
     Args:
         from_logits: Whether the model puts out logits or probabilities.
+        reduction: `"sum"` doesn't divide by the weights, for those of `kc.normalize_weights`.
         name: The loss's name.
 
     >>> loss = kc.MaskedCrossentropy()
@@ -42,26 +67,21 @@ class MaskedCrossentropy(keras.losses.Loss):
     0.6931
     """
 
-    def __init__(self, *, from_logits: bool = True, name: str = "masked_crossentropy") -> None:
-        super().__init__(name=name, reduction="mean_with_sample_weight", dtype="float32")
+    def __init__(
+        self, *, from_logits: bool = True, reduction: str = _MEAN, name: str = "masked_crossentropy"
+    ) -> None:
+        reduction = Arguments(self).choice("reduction", reduction, (_MEAN, "sum"))
+        super().__init__(name=name, reduction=reduction, dtype="float32")
         self.from_logits = from_logits
 
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+    def __call__(
+        self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None
+    ) -> Tensor:
         labels, predictions, weights = real_targets(y_true, y_pred, sample_weight)
-        total, weight = weighted_sum(self.call(labels, predictions), weights), ops.sum(weights)
-        replica = tf.distribute.get_replica_context()
-        if replica is None or replica.num_replicas_in_sync == 1:
-            return ops.divide_no_nan(total, weight)
+        return reduced(self.call(labels, predictions), weights, mean=self.reduction != "sum")
 
-        sums = replica.all_reduce("SUM", tf.stop_gradient(tf.stack([total, weight])))
-        own_share = tf.math.divide_no_nan(total, sums[1])
-        equal_share = tf.math.divide_no_nan(sums[0], sums[1]) / replica.num_replicas_in_sync
-        # Gradients are summed, so each replica gives its own. Keras averages the reported values
-        # by row count, which is only exact if all replicas report the same.
-        return own_share + tf.stop_gradient(equal_share - own_share)
-
-    def call(self, y_true: Any, y_pred: Any) -> Any:
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         return ops.sparse_categorical_crossentropy(y_true, y_pred, from_logits=self.from_logits)
 
     def get_config(self) -> dict[str, Any]:
-        return {"name": self.name, "from_logits": self.from_logits}
+        return {"name": self.name, "from_logits": self.from_logits, "reduction": self.reduction}

@@ -5,10 +5,11 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_collators.training.backend import Tensor
 from keras_collators.training.losses import real_targets, weighted_sum
 
 
-class _TargetMean(keras.metrics.Metric):
+class TargetMean(keras.metrics.Metric):
     """The weighted mean of a score over all targets seen, however they fall into batches."""
 
     def __init__(self, name: str, require_weights: bool) -> None:
@@ -17,21 +18,29 @@ class _TargetMean(keras.metrics.Metric):
         self.total = self.add_variable(shape=(), initializer="zeros", name="total")
         self.weight = self.add_variable(shape=(), initializer="zeros", name="weight")
 
-    def _score(self, labels: Any, predictions: Any) -> Any:
+    def _score(self, labels: Tensor, predictions: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def _weighted_scores(
+        self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        labels, predictions, weights = real_targets(y_true, y_pred, sample_weight)
+        return self._score(labels, predictions), weights
+
+    def update_state(
+        self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None
+    ) -> None:
         if sample_weight is None and self.require_weights:
             raise ValueError(
                 f"{type(self).__name__} got no weights, and would count the labels that FitFormat "
                 "set to 0. Use compile(weighted_metrics=[...]), not metrics=[...]. If your ignored "
                 "labels are -100, pass require_weights=False."
             )
-        labels, predictions, weights = real_targets(y_true, y_pred, sample_weight)
-        self.total.assign_add(weighted_sum(self._score(labels, predictions), weights))
+        scores, weights = self._weighted_scores(y_true, y_pred, sample_weight)
+        self.total.assign_add(weighted_sum(scores, weights))
         self.weight.assign_add(ops.sum(weights))
 
-    def result(self) -> Any:
+    def result(self) -> Tensor:
         return ops.divide_no_nan(self.total, self.weight)
 
     def get_config(self) -> dict[str, Any]:
@@ -39,7 +48,7 @@ class _TargetMean(keras.metrics.Metric):
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
-class MaskedAccuracy(_TargetMean):
+class MaskedAccuracy(TargetMean):
     """The share of real targets that the model ranks first; 0 when there are none.
 
     Args:
@@ -55,12 +64,12 @@ class MaskedAccuracy(_TargetMean):
     def __init__(self, *, require_weights: bool = True, name: str = "accuracy") -> None:
         super().__init__(name, require_weights)
 
-    def _score(self, labels: Any, predictions: Any) -> Any:
+    def _score(self, labels: Tensor, predictions: Tensor) -> Tensor:
         return ops.cast(ops.equal(ops.argmax(predictions, axis=-1), labels), "float32")
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
-class MaskedPerplexity(_TargetMean):
+class MaskedPerplexity(TargetMean):
     """The exponential of the mean cross-entropy over all real targets; 1 when there are none.
 
     Args:
@@ -79,10 +88,10 @@ class MaskedPerplexity(_TargetMean):
         super().__init__(name, require_weights)
         self.from_logits = from_logits
 
-    def _score(self, labels: Any, predictions: Any) -> Any:
+    def _score(self, labels: Tensor, predictions: Tensor) -> Tensor:
         return ops.sparse_categorical_crossentropy(labels, predictions, self.from_logits)
 
-    def result(self) -> Any:
+    def result(self) -> Tensor:
         return ops.exp(super().result())
 
     def get_config(self) -> dict[str, Any]:

@@ -1,11 +1,13 @@
-"""Reads from a model which features it takes and which task it solves."""
+"""Reads from a model which features it takes, which task it solves and which heads it has."""
 
 import re
 import sys
+from collections.abc import Mapping, Sequence
 
 import keras
 
-from keras_collators.training.packed.models import PackedCausalLM
+from keras_collators.features import table
+from keras_collators.training.targets import SPAN_KEYS
 
 # Seq2SeqLM is a kind of CausalLM, so it comes first.
 _HUB_TASKS = {
@@ -16,11 +18,13 @@ _HUB_TASKS = {
 }
 _AUTOMATIC_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
 
+Names = str | Sequence[str] | Mapping[str, str]
+
 
 def input_keys(model: keras.Model) -> str | list[str]:
     """Returns the keys of the model's input dict, or the one name of its bare input."""
-    if isinstance(model, PackedCausalLM):
-        return list(model.input_keys)
+    if hasattr(model, "fit_task"):  # One of ours, which says what it takes.
+        return model.input_keys if isinstance(model.input_keys, str) else list(model.input_keys)
     inputs = getattr(model, "inputs" if isinstance(model, keras.Sequential) else "input", None)
     if inputs is None:
         raise ValueError(
@@ -36,8 +40,8 @@ def input_keys(model: keras.Model) -> str | list[str]:
 
 
 def infer_task(model: keras.Model, keys: str | list[str]) -> str:
-    if isinstance(model, PackedCausalLM):
-        return "causal_lm"
+    if hasattr(model, "fit_task"):
+        return model.fit_task
     # A KerasHub model can only exist once that slow import has happened.
     if hub := sys.modules.get("keras_hub"):
         for name, task in _HUB_TASKS.items():
@@ -48,11 +52,47 @@ def infer_task(model: keras.Model, keys: str | list[str]) -> str:
         return "masked_lm"
     if names & {"decoder_token_ids", "decoder_input_ids"}:
         return "seq2seq"
+    if _span_heads(_head_names(model)):
+        return "question_answering"
     shapes = [tuple(output.shape) for output in model.outputs]
     if len(shapes) == 1 and len(shapes[0]) <= 2:
         return "classification"
     raise ValueError(
         f"FitFormat.for_model cannot tell the task of {model.name!r} from its output shapes "
         f"{shapes}, and the task decides whether labels shift. Pass task='causal_lm', "
-        "'masked_lm', 'token_classification', 'seq2seq' or 'classification'."
+        "'masked_lm', 'token_classification', 'seq2seq', 'question_answering' or 'classification'."
     )
+
+
+def head_targets(model: keras.Model, task: str, targets: Names | None) -> Names | None:
+    """The targets in the form and order of the model's outputs, which Keras's weights need."""
+    heads = _head_names(model)
+    if targets is None and task == "question_answering":
+        targets = _span_heads(heads) or SPAN_KEYS
+    if targets is None and len(heads) > 1 and all(head in table.KEYS for head in heads):
+        targets = heads
+    if targets is None or isinstance(targets, str) or not heads:
+        return targets
+    by_name = targets if isinstance(targets, Mapping) else dict(zip(heads, targets, strict=False))
+    if len(targets) != len(heads) or set(by_name) != set(heads):
+        raise ValueError(
+            f"FitFormat.for_model has the targets {targets!r}, and {model.name!r} the outputs "
+            f"{heads}. Pass targets={{output: feature}} with one entry for each output."
+        )
+    if isinstance(getattr(model, "output", None), dict):
+        return by_name
+    return [by_name[head] for head in heads] if len(heads) > 1 else by_name[heads[0]]
+
+
+def _head_names(model: keras.Model) -> list[str]:
+    if isinstance(output := getattr(model, "output", None), dict):
+        return list(output)
+    return list(getattr(model, "output_names", ()))
+
+
+def _span_heads(heads: list[str]) -> dict[str, str] | None:
+    """Matches two outputs such as `start_logits` and `end_logits` with their targets."""
+    found = {
+        head: key for head in heads for key in SPAN_KEYS if key.split("_")[0] in head.split("_")
+    }
+    return found if len(heads) == 2 and sorted(found.values()) == sorted(SPAN_KEYS) else None

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_collators.ops import compilation
 from keras_collators.training.backend import Tensor
 
 
@@ -25,16 +26,28 @@ class WholeStepModel(keras.Model):
     """A model whose whole step waits for the batch, the optimizer's count and decay included."""
 
     def train_step(self, *args: Any) -> Any:
-        with self._after(args, [self.optimizer, *self.metrics]):
+        if not _can_run_early():
+            return super().train_step(*args)
+        # A variable can't be made inside the scope.
+        if not self.optimizer.built:
+            self.optimizer.build(self.trainable_weights)
+        with _after(args):
             return super().train_step(*args)
 
     def test_step(self, *args: Any) -> Any:
-        with self._after(args, self.metrics):
+        with _after(args) if _can_run_early() else contextlib.nullcontext():
             return super().test_step(*args)
 
-    def _after(self, data: Any, parts: list[object]) -> contextlib.AbstractContextManager[Any]:
-        # No variable may be made inside the scope. A trace that makes some is followed by another.
-        is_built = all(getattr(part, "built", True) for part in parts)
-        if keras.backend.backend() != "tensorflow" or not is_built:
-            return contextlib.nullcontext()
-        return tf.control_dependencies(list(filter(tf.is_symbolic_tensor, tf.nest.flatten(data))))
+    def compute_metrics(self, *args: Any, **kwargs: Any) -> Any:
+        """Leaves the scope: metrics make their variables here, and wait for the batch anyway."""
+        with tf.control_dependencies(None) if _can_run_early() else contextlib.nullcontext():
+            return super().compute_metrics(*args, **kwargs)
+
+
+def _can_run_early() -> bool:
+    is_graph = keras.backend.backend() == "tensorflow" and not tf.executing_eagerly()
+    return is_graph and not compilation.in_xla()
+
+
+def _after(data: Any) -> contextlib.AbstractContextManager[Any]:
+    return tf.control_dependencies([tf.identity(tf.nest.flatten(data)[0])])

@@ -1,190 +1,182 @@
 """Which labels of a batch count, and how much."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_collators.features.conversion import to_tensor
-from keras_collators.ops.checks import require
+from keras_collators.ops import rows
+from keras_collators.ops.checks import require, warn
 from keras_collators.ops.labels import IGNORED
+from keras_collators.training.batches import Collated
 
-TASKS = ("masked_lm", "causal_lm", "seq2seq", "token_classification", "classification")
-
-Batch = Mapping[str, Any]
-
-
-def check_task(owner: str, task: str, known: tuple[str, ...] = TASKS) -> None:
-    if task not in known:
-        raise ValueError(f"{owner} got task={task!r}. Use one of: {', '.join(known)}.")
-
-
-def to_tensors(owner: str, batch: Batch) -> dict[str, Any]:
-    """Converts a collated batch, whose nested lists are dense unlike a collator's input."""
-    if not isinstance(batch, Mapping):
-        raise ValueError(
-            f"{owner} takes the dict that a collator returns, and got a {type(batch).__name__}."
-        )
-    features = {key: to_tensor(key, feature, ragged_rank=0) for key, feature in batch.items()}
-    return tf.nest.map_structure(tf.convert_to_tensor, features, expand_composites=True)
+TASKS = (
+    *("masked_lm", "causal_lm", "seq2seq", "token_classification", "classification"),
+    *("question_answering", "preference", "retrieval"),
+)
+SPAN_KEYS = ("start_positions", "end_positions")
+# A feature other than the labels is a target in the way that its role says.
+_TASK_OF_ROLE = {
+    "example": "classification",
+    "token": "token_classification",
+    "target": "seq2seq",
+    "position": "question_answering",
+}
 
 
-def dense_feature(owner: str, batch: Batch, key: str) -> tf.Tensor:
-    if key not in batch:
-        raise ValueError(
-            f"{owner} needs the feature {key!r}, and the batch has only {sorted(batch)}. "
-            "Use a collator that adds it, or add it to the examples."
-        )
-    if isinstance(batch[key], tf.RaggedTensor):
-        raise ValueError(f"{owner} got a ragged {key!r}. Run a collator on the batch first.")
-    return batch[key]
+class Target(NamedTuple):
+    """What a model should predict at each output, and float32 weights: 0 where it is no target."""
+
+    labels: tf.Tensor
+    weights: tf.Tensor
 
 
-def labels_and_weights(
-    owner: str, batch: Batch, task: str, ignore_boundaries: bool = False
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns what the model should predict at each output, and float32 weights (0: no target)."""
-    labels = dense_feature(owner, batch, "labels")
-    per_example = task == "classification"
-    rank = 1 if per_example else 2
+def check_task(owner: str, task: str) -> None:
+    if task not in TASKS:
+        raise ValueError(f"{owner} got task={task!r}. Use one of: {', '.join(TASKS)}.")
+
+
+def default_keys(task: str) -> tuple[str, ...]:
+    return SPAN_KEYS if task == "question_answering" else ("labels",)
+
+
+def read(batch: Collated, task: str, key: str = "labels", boundaries: bool = True) -> Target:
+    """The target that the feature `key` gives. With `boundaries`, documents are kept apart."""
+    is_main = key == "labels"
+    if task == "retrieval" and is_main and batch.labels_key not in batch:
+        labels = _own_rows(batch)
+        return _weighed(batch, labels, labels >= 0, "example", is_main)
+    key = batch.labels_key if is_main else key
+    labels = batch.dense(key)
+    if not is_main:
+        task = _task_of(batch, key)
+    if task in ("classification", "retrieval"):
+        return _weighed(batch, labels, _labelled_examples(batch, key, task), "example", is_main)
+    if task == "question_answering":
+        return _weighed(batch, labels, _kept_positions(batch, key), "example", False)
+
+    counts, real = _labelled_tokens(batch, key, task)
+    if task not in ("causal_lm", "preference"):
+        return _weighed(batch, labels, counts, "row", is_main)
+    counts &= rows.previous(real, False)
+    if boundaries and (ids := batch.document_ids()) is not None:
+        counts &= (ids == rows.previous(ids, 0)) & (ids != 0)
+    target = _weighed(batch, labels, counts, "pair" if task == "preference" else "row", is_main)
+    return Target(*map(_shift_left, target))
+
+
+def _task_of(batch: Collated, key: str) -> str:
+    reading = batch.reading(key)
+    warn(
+        reading.guessed and batch.dense(key).shape.rank > 1,
+        f"{batch.owner} takes the target {key!r} for one of role {reading.role!r}. Say which it "
+        f"has, as in features={{{key!r}: 'token'}}.",
+    )
+    return _TASK_OF_ROLE[reading.role]
+
+
+def _own_rows(batch: Collated) -> tf.Tensor:
+    """With in-batch negatives, the right text for each query is that of its own row."""
+    key = next((key for key in batch.batch if key.endswith("input_ids")), "input_ids")
+    return tf.range(rows.size(batch.dense(key), 0))
+
+
+def _with_rank(batch: Collated, key: str, task: str, rank: int) -> tf.Tensor:
+    labels = batch.dense(key)
     if labels.shape.rank < rank:
         raise ValueError(
-            f"{owner} with task={task!r} needs a batch of 'labels' for each "
-            f"{'example' if per_example else 'token'}, and got shape {labels.shape}. "
+            f"{batch.owner} with task={task!r} needs a batch of {key!r} for each "
+            f"{'example' if rank == 1 else 'token'}, and got shape {labels.shape}. "
             "Check the task, and batch the examples."
         )
-    # A score or a per-example label may be negative on purpose; a token's class may not.
-    signed = per_example or labels.dtype.is_floating
-    ignored = tf.cast(labels, tf.float32) == IGNORED if signed else tf.cast(labels, tf.int64) < 0
-    trailing = list(range(rank, labels.shape.rank))
-    counts = ~tf.reduce_any(ignored, axis=trailing)
-    if per_example and trailing:
+    return labels
+
+
+def _labelled_examples(batch: Collated, key: str, task: str) -> tf.Tensor:
+    labels = _with_rank(batch, key, task, 1)
+    values, trailing = tf.cast(labels, tf.float32), list(range(1, labels.shape.rank))
+    counts = tf.reduce_all(values != IGNORED, axis=trailing)
+    if trailing:
         require(
-            tf.reduce_all(counts | tf.reduce_all(ignored, axis=trailing)),
-            f"{owner} with task='classification' got an example with only some labels of -100, "
-            "and would drop it whole. For a label on each token, use 'token_classification'.",
+            tf.reduce_all(counts | tf.reduce_all(values == IGNORED, axis=trailing)),
+            f"{batch.owner} got an example whose {key!r} are only in part -100, and would drop it "
+            "whole. For a label on each token, use 'token_classification'; for a further target, "
+            f"features={{{key!r}: 'token'}}.",
         )
-
-    if not per_example:
-        real = _real_positions(owner, batch, task, counts)
-        counts &= real
-        if task == "causal_lm":
-            counts &= _shift_right(real)
-        if task == "causal_lm" and "document_ids" in batch and not ignore_boundaries:
-            documents = _aligned(owner, batch, "document_ids", counts)
-            counts &= documents == _shift_right(documents)
-    weights = tf.cast(counts, tf.float32)
-    if "loss_weights" in batch:
-        scale = tf.cast(_aligned(owner, batch, "loss_weights", counts), tf.float32)
-        weights = tf.where(counts, scale, 0.0)
-
-    labels = tf.where(counts[(..., *[tf.newaxis] * len(trailing))], labels, tf.zeros_like(labels))
-    if task == "causal_lm":
-        return _shift_left(labels), _shift_left(weights)
-    return labels, weights
+    # Test splits give the class -1 to an example without a label. A score may be -1 on purpose.
+    if labels.dtype.is_floating:
+        return counts
+    return counts & tf.reduce_any(values != -1, axis=trailing)
 
 
-def _real_positions(owner: str, batch: Batch, task: str, like: tf.Tensor) -> tf.Tensor:
-    if task == "seq2seq":
-        masks = ["decoder_attention_mask"]
-    else:
-        masks = ["attention_mask", "document_ids"]
-        if "input_ids" in batch:
-            _aligned(owner, batch, "input_ids", like)
-    for key in masks:
-        if key in batch:
-            return tf.cast(_aligned(owner, batch, key, like), tf.bool)
-    return tf.ones_like(like)
+def _kept_positions(batch: Collated, key: str) -> tf.Tensor:
+    positions = tf.cast(_with_rank(batch, key, "question_answering", 1), tf.int32)
+    if "input_ids" in batch:
+        width = tf.shape(batch.dense("input_ids"))[-1]
+        require(
+            tf.reduce_all(positions < width),
+            f"{batch.owner} got {key!r} of {{}} in rows of {{}} tokens. They count tokens, not "
+            "characters: QuestionAnsweringCollator makes them.",
+            tf.reduce_max(positions),
+            width,
+        )
+    return positions >= 0
 
 
-def _aligned(owner: str, batch: Batch, key: str, like: tf.Tensor) -> tf.Tensor:
-    """Returns a feature that has one value for each label, so that nothing broadcasts."""
-    feature = dense_feature(owner, batch, key)
-    message = (
-        f"{owner} needs one value of {key!r} for each label, and got shape {{}} beside labels of "
-        "shape {}. Check that the task is the collator's."
-    )
-    if not feature.shape.is_compatible_with(like.shape):
-        raise ValueError(message.format(feature.shape, like.shape))
-    shapes = tf.shape(feature), tf.shape(like)
-    require(tf.reduce_all(shapes[0] == shapes[1]), message, *shapes)
-    return feature
+def _labelled_tokens(batch: Collated, key: str, task: str) -> tuple[tf.Tensor, tf.Tensor]:
+    """Where there is a label outside the padding, and where there is a token."""
+    labels = _with_rank(batch, key, task, 2)
+    if task in ("causal_lm", "preference") and batch.reading(key).aligned:
+        raise ValueError(
+            f"{batch.owner} with task={task!r} would shift {key!r}, which belong to their own "
+            "tokens. Use task='token_classification' or 'masked_lm'."
+        )
+    # A score may be negative on purpose; a token's class may not.
+    known = labels != IGNORED if labels.dtype.is_floating else tf.cast(labels, tf.int64) >= 0
+    counts = tf.reduce_all(known, axis=list(range(2, labels.shape.rank)))
+    if task != "seq2seq" and "input_ids" in batch:
+        batch.aligned("input_ids", counts)
+    masks = ["decoder_attention_mask"] if task == "seq2seq" else ["attention_mask", "document_ids"]
+    mask = next((name for name in masks if name in batch), None)
+    real = tf.cast(batch.aligned(mask, counts), tf.bool) if mask else tf.ones_like(counts)
+    return counts & real, real
 
 
-def _shift_right(values: tf.Tensor) -> tf.Tensor:
-    return tf.pad(values, [[0, 0], [1, 0]])[:, :-1]
+def _weighed(
+    batch: Collated, labels: tf.Tensor, counts: tf.Tensor, unit: str, is_main: bool
+) -> Target:
+    """Applies `loss_weights`: an example's to all its targets, a token's to the main labels."""
+    scale = 1.0
+    if "loss_weights" in batch and batch.reading("loss_weights").role == "example":
+        scale = _up_to(counts, _example_weights(batch, counts, unit))
+    elif "loss_weights" in batch and is_main:
+        if unit == "pair":
+            raise ValueError(
+                f"{batch.owner} with task='preference' got 'loss_weights' for each token, and a "
+                "pair has one loss. Give each pair one weight."
+            )
+        scale = tf.cast(batch.aligned("loss_weights", counts), tf.float32)
+    labels = tf.where(_up_to(labels, counts), labels, tf.zeros_like(labels))
+    return Target(labels, tf.where(counts, scale, 0.0))
+
+
+def _example_weights(batch: Collated, counts: tf.Tensor, unit: str) -> tf.Tensor:
+    if unit == "row" and "document_ids" in batch and "loss_weights" not in batch.features:
+        raise ValueError(
+            f"{batch.owner} got one 'loss_weights' value for each example, and a packed row holds "
+            "several. Put them on their tokens, with the collator's pad_values={'loss_weights': 0}."
+            " If they weigh whole rows, pass features={'loss_weights': 'example'}."
+        )
+    size = rows.size(counts, 0) // (2 if unit == "pair" else 1)
+    trailing = batch.dense("loss_weights").shape.rank - 1
+    weights = batch.aligned("loss_weights", tf.zeros([size] + [1] * trailing), unit)
+    weights = tf.reshape(tf.cast(weights, tf.float32), [size])
+    return tf.tile(weights, [2]) if unit == "pair" else weights
+
+
+def _up_to(like: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Adds axes at the end, until `values` has as many as `like`."""
+    return values[(..., *[tf.newaxis] * (like.shape.rank - values.shape.rank))]
 
 
 def _shift_left(values: tf.Tensor) -> tf.Tensor:
     return tf.pad(values, [[0, 0], [0, 1]] + [[0, 0]] * (values.shape.rank - 2))[:, 1:]
-
-
-def count_targets(batch: Batch, task: str) -> tf.Tensor:
-    """Counts the targets that each row adds to the loss.
-
-    The first label of a causal row or document is no target, since nothing comes before it.
-
-    Args:
-        batch: A collator's output, with `labels`.
-        task: One of `FitFormat`'s tasks, or `"preference"`, which counts as `"causal_lm"` does.
-
-    Returns:
-        int32 `[rows]`.
-
-    >>> batch = {"labels": [[7, 8, 9], [7, -100, -100]]}
-    >>> kc.count_targets(batch, "causal_lm").numpy().tolist()
-    [2, 0]
-    """
-    return _count("count_targets", to_tensors("count_targets", batch), task)
-
-
-def _count(owner: str, batch: Batch, task: str) -> tf.Tensor:
-    check_task(owner, task, (*TASKS, "preference"))
-    _, weights = labels_and_weights(owner, batch, "causal_lm" if task == "preference" else task)
-    return tf.reduce_sum(tf.cast(weights != 0, tf.int32), axis=list(range(1, weights.shape.rank)))
-
-
-def drop_rows_without_targets(batch: Batch, task: str) -> dict[str, Any]:
-    """Removes the rows that add nothing to the loss, such as a prompt whose answer was cut off.
-
-    Args:
-        batch: A collator's output, with `labels`.
-        task: One of `FitFormat`'s tasks, or `"preference"` for a `PreferenceCollator` batch, which
-            loses both rows of a pair when either has no target.
-
-    Returns:
-        The same features with fewer rows, possibly none.
-
-    >>> batch = {"labels": [[7, 8, 9], [7, -100, -100]], "id": [41, 42]}
-    >>> kc.drop_rows_without_targets(batch, "causal_lm")["id"].numpy().tolist()
-    [41]
-    """
-    owner = "drop_rows_without_targets"
-    batch = to_tensors(owner, batch)
-    keep = _count(owner, batch, task) > 0
-    rows = examples = tf.size(keep)
-    if task == "preference":
-        require(
-            rows % 2 == 0,
-            f"{owner} with task='preference' needs chosen rows and as many rejected ones, and got "
-            "{} rows. Pass a PreferenceCollator's batch.",
-            rows,
-        )
-        examples = rows // 2
-        keep = tf.tile(keep[:examples] & keep[examples:], [2])
-
-    def kept(key: str, feature: Any) -> Any:
-        if feature.shape.rank == 0:
-            return feature
-        ragged = isinstance(feature, tf.RaggedTensor)
-        size = feature.nrows(tf.int32) if ragged else tf.shape(feature)[0]
-        require(
-            (size == rows) | (size == examples),
-            f"{owner} got a feature {key!r} of {{}} rows beside {{}} rows of labels. For a "
-            "PreferenceCollator's batch pass task='preference'. Flattened ones have no rows.",
-            size,
-            rows,
-        )
-        return tf.ragged.boolean_mask(feature, keep[:size])
-
-    return {key: kept(key, feature) for key, feature in batch.items()}

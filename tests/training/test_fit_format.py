@@ -108,6 +108,9 @@ def test_seq2seq_labels_do_not_shift_and_padding_of_any_value_is_ignored():
     ("labels", "y", "weights"),
     [
         ([2, -100], [2, 0], [1, 0]),
+        ([-1, 1], [0, 1], [0, 1]),
+        ([[-1], [1]], [[0], [1]], [0, 1]),
+        ([-1.0, 1.0], [-1, 1], [1, 1]),
         ([-1.5, 0.5], [-1.5, 0.5], [1, 1]),
         ([[1.0, 0.0], [0.0, 0.0]], [[1, 0], [0, 0]], [1, 1]),
     ],
@@ -231,7 +234,7 @@ def test_config_and_saved_file_round_trip(keys, tmp_path):
         (["causal_lm"], {**BATCH, "labels": [1, 0]}, "for each token"),
         (["classification"], BATCH, "use 'token_classification'"),
         (["causal_lm"], SEQ2SEQ, "one value of 'input_ids' for each label"),
-        (["masked_lm"], {**BATCH, "loss_weights": [1.0, 2.0]}, "one value of 'loss_weights'"),
+        (["masked_lm"], {**BATCH, "loss_weights": [1.0, 2.0, 3.0]}, "one value of 'loss_weights'"),
     ],
 )
 def test_errors(arguments, batch, message):
@@ -241,5 +244,5 @@ def test_errors(arguments, batch, message):
 
 @pytest.mark.parametrize(("keys", "limit"), [(["token_ids"], 3), (["mask_positions"], 0)])
 def test_bad_max_predictions(keys, limit):
-    with pytest.raises(ValueError, match=f"max_predictions={limit}"):
+    with pytest.raises(ValueError, match=f"max_predictions.*{limit}"):
         kc.FitFormat("masked_lm", keys, max_predictions=limit)

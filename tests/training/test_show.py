@@ -90,3 +90,60 @@ def test_a_notebook_gets_escaped_html(monkeypatch, capsys):
 def test_errors(batch, message):
     with pytest.raises(ValueError, match=message):
         kc.show(batch)
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"seq_lengths": [[2, 1]]},
+        {"seq_idx": [[0, 0, 1]]},
+        {"cu_seq_lens_q": [0, 2, 3]},
+        {"offsets": [0, 2, 3]},
+        {"position_ids": [[0, 1, 0]]},
+    ],
+    ids=lambda marks: next(iter(marks)),
+)
+def test_boundaries_show_however_they_are_marked(marks):
+    for ids in ([[2, 6, 2]], tf.ragged.constant([[2, 6, 2]])):
+        shown = lines({"input_ids": ids, **marks})
+        assert shown == ["row 0: 3 tokens, 2 documents", "  token   the cat | the"]
+
+
+def test_the_role_of_labels_decides_and_not_their_length():
+    batch = {"input_ids": [[2, 6]], "labels": [[1, 0]], "position_ids": [[0, 1]]}
+    assert lines(batch, features={"labels": "example"})[0] == "row 0, labels 1 0: 2 tokens"
+    assert lines(batch, features={"labels": "target"})[2] == "row 0, decoder"
+    scores = {**batch, "labels": [[1.0, 0.5]]}
+    assert lines(scores)[0] == "row 0, labels 1 0.5: 2 tokens"
+    assert lines(scores, features={"labels": "token"})[2] == "  target  1   0.5"
+
+
+def test_an_answer_s_span_and_a_prefix():
+    spans = {"start_positions": [1, -100], "end_positions": [2, 1]}
+    assert lines({"input_ids": [[2, 6, 2]] * 2, **spans})[:4] == [
+        "row 0: 3 tokens, answer from 1 to 2",
+        "  token   the cat the",
+        "  target      ^   ^",
+        "row 1: 3 tokens, answer from a cut token to 1",
+    ]
+    prefixed = {"input_ids": [[2, 6]], "prefix_mask": [[1, 0]], "labels": [[-100, 6]]}
+    assert lines(prefixed)[1:] == ["  token   the » cat", "  target      » cat"]
+
+
+def test_speech_with_a_prompt_and_several_texts():
+    speech = {"input_features": np.zeros((1, 8, 5)), "labels": [[-100, 6, -100]]}
+    speech |= {"decoder_input_ids": [[2, 2, 0]], "decoder_attention_mask": [[1, 1, 0]]}
+    assert lines(speech) == [
+        "row 0: input_features of shape [8, 5]",
+        "row 0, decoder",
+        "  token   the the ·",
+        "  target      cat",
+    ]
+    texts = {"query_input_ids": [[2, 0]], "query_attention_mask": [[1, 0]]}
+    assert lines({**texts, "negatives_input_ids": [[[6], [2]]]})[:5] == [
+        "row 0, query: 1 token, 1 padding",
+        "  token   the ·",
+        "row 0, negatives 0: 1 token",
+        "  token   cat",
+        "row 0, negatives 1: 1 token",
+    ]

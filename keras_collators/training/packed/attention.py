@@ -5,7 +5,9 @@ from keras import ops
 from keras_collators.training.backend import Tensor
 
 
-def document_attention_mask(document_ids: Tensor, *, causal: bool = False) -> Tensor:
+def document_attention_mask(
+    document_ids: Tensor, *, causal: bool = False, prefix_mask: Tensor | None = None
+) -> Tensor:
     """Makes the block-diagonal mask that keeps the documents of a packed row apart.
 
     Call it inside the model, on symbolic or real tensors, so that the quadratic mask is built on
@@ -14,6 +16,7 @@ def document_attention_mask(document_ids: Tensor, *, causal: bool = False) -> Te
     Args:
         document_ids: `[batch, width]`, 0 at padding.
         causal: Also hide later positions.
+        prefix_mask: `[batch, width]`, 1 on the prefix of a prefix LM, which `causal` doesn't hide.
 
     Returns:
         bool `[batch, query, key]`, true where attention is allowed, as
@@ -30,4 +33,6 @@ def document_attention_mask(document_ids: Tensor, *, causal: bool = False) -> Te
     if not causal:
         return mask
     earlier = ops.greater_equal(ops.expand_dims(columns, -1), ops.expand_dims(columns, -2))
+    if prefix_mask is not None:
+        earlier = ops.logical_or(earlier, ops.expand_dims(ops.cast(prefix_mask, "bool"), -2))
     return ops.logical_and(mask, earlier)

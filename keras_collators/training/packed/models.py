@@ -35,6 +35,7 @@ class PackedCausalLM(WholeStepModel):
     TensorShape([1, 3, 50])
     """
 
+    fit_task = "causal_lm"
     input_keys: tuple[str, ...] = ("token_ids", "document_ids")
     _families: tuple[str, ...] = families.SUPPORTED
 

@@ -1,0 +1,132 @@
+"""The rows of a batch as Python lists, sorted by what each feature is."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_collators.features import conversion, documents, roles, table
+from keras_collators.features.conversion import Feature
+from keras_collators.features.table import Role
+from keras_collators.training.targets import SPAN_KEYS
+
+_SIGNALS = ("input_features", "input_values")
+_DECODER_KEYS = ("decoder_input_ids", "decoder_attention_mask")
+_SHOWN = (
+    *(*table.LABEL_KEYS, *documents.PACKED_KEYS, *SPAN_KEYS, *_SIGNALS),
+    *("position_ids", "offsets", "prefix_mask"),
+)
+
+
+@dataclasses.dataclass
+class Text:
+    """One sequence of tokens, with a value of each list for each token."""
+
+    ids: list[int]
+    real: list[int]
+    labels: list[Any] | None = None
+    documents: list[int] | None = None
+    prefix: list[int] | None = None
+    span: list[int] | None = None
+
+
+@dataclasses.dataclass
+class Row:
+    """An example or a packed row. Its own `input_ids` are the text with the empty name."""
+
+    texts: dict[str, Text]
+    signals: dict[str, list[int]]
+    classes: list[Any] | None = None
+    decoder_labels: list[Any] | None = None
+    decoder_ids: list[int] | None = None
+    decoder_mask: list[int] | None = None
+
+
+def read_rows(
+    batch: Mapping[str, Any], features: Mapping[str, Role], limit: int | None
+) -> tuple[list[Row], int]:
+    """The first rows, and the number of all."""
+    keys = list(batch) if isinstance(batch, Mapping) else []
+    texts = [key for key in keys if key.endswith("input_ids") and key not in _DECODER_KEYS]
+    sources = texts + [key for key in _SIGNALS if key in keys]
+    if not sources:
+        got = sorted(batch) if isinstance(batch, Mapping) else type(batch).__name__
+        raise ValueError(
+            f"show needs a dict with 'input_ids', and got {got}. Pass one batch from a collator, "
+            "before FitFormat."
+        )
+    tensors = {
+        key: conversion.to_tensor(key, batch[key], ragged_rank=0)
+        for key in keys
+        if key in _SHOWN or key.endswith(("input_ids", "attention_mask"))
+    }
+    if tensors[sources[0]].shape.rank < 2:
+        raise ValueError("show needs a batch, and got a single example. Batch the examples first.")
+    height = tensors[sources[0]].shape[0]
+    if (ids := _document_ids(tensors)) is not None:
+        tensors["document_ids"] = ids
+    return [_row(tensors, texts, features, index) for index in range(height)[:limit]], height
+
+
+def _document_ids(batch: dict[str, Feature]) -> Feature | None:
+    ids = batch.get("input_ids")
+    if ids is None or ids.shape.rank != 2 or "document_ids" in batch:
+        return None
+    dense = {
+        key: value.to_tensor() if isinstance(value, tf.RaggedTensor) else value
+        for key, value in batch.items()
+        if key in ("input_ids", "attention_mask", "position_ids", "seq_idx")
+    }
+    if isinstance(ids, tf.RaggedTensor):
+        dense.setdefault("attention_mask", tf.ones_like(ids).to_tensor())
+    found = documents.document_ids({**batch, **dense})
+    if found is None:
+        return None
+    rows = [row[: len(each)] for row, each in zip(_lists(found), _lists(ids), strict=True)]
+    # Positions that never restart mark nothing.
+    return tf.ragged.constant(rows) if any(len(set(row) - {0}) > 1 for row in rows) else None
+
+
+def _row(
+    batch: dict[str, Feature], texts: list[str], features: Mapping[str, Role], index: int
+) -> Row:
+    def get(key: str) -> Any:
+        return _lists(batch[key][index]) if key in batch else None
+
+    row = Row({}, {key: list(batch[key][index].shape) for key in _SIGNALS if key in batch})
+    for key in texts:
+        prefix = key.removesuffix("input_ids")
+        ids, name = get(key), prefix.rstrip("_")
+        real = get(f"{prefix}attention_mask") or get(f"{prefix}document_ids")
+        if batch[key].shape.rank == 2:
+            row.texts[name] = Text(ids, real or [1] * len(ids))
+            continue
+        for i, each in enumerate(ids):
+            row.texts[f"{name or 'choice'} {i}"] = Text(each, real[i] if real else [1] * len(each))
+    if own := row.texts.get(""):
+        own.documents, own.prefix = get("document_ids"), get("prefix_mask")
+        if all(key in batch and batch[key].shape.rank == 1 for key in SPAN_KEYS):
+            own.span = [get(key) for key in SPAN_KEYS]
+
+    key = next((key for key in table.LABEL_KEYS if key in batch), None)
+    if key is None:
+        return row
+    if batch[key].shape[0] != batch[(texts or list(row.signals))[0]].shape[0]:
+        row.classes = _lists(batch[key])  # Flattened, with a label for each document.
+        return row
+    labels, reading = get(key), roles.read(key, batch, features, {})
+    fits = own and isinstance(labels, list) and len(labels) == len(own.ids)
+    # Integers whose role no one has stated are tags if they fit the tokens, and else a decoder's.
+    if own and fits and (reading.role == "token" or reading.guessed):
+        own.labels = labels
+    elif reading.role == "example" and not (reading.guessed and key == "labels"):
+        row.classes = labels if isinstance(labels, list) else [labels]
+    else:
+        row.decoder_labels = labels
+        row.decoder_ids, row.decoder_mask = map(get, _DECODER_KEYS)
+    return row
+
+
+def _lists(feature: Feature) -> Any:
+    return feature.to_list() if isinstance(feature, tf.RaggedTensor) else feature.numpy().tolist()

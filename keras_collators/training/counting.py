@@ -1,0 +1,92 @@
+"""Rows that add nothing to the loss."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from keras_collators.features.conversion import Feature
+from keras_collators.features.table import Role
+from keras_collators.ops.checks import require
+from keras_collators.training import targets
+from keras_collators.training.batches import Batch, Collated, checked_roles, to_tensors
+
+
+def count_targets(
+    batch: Batch, task: str, *, features: Mapping[str, Role] | None = None
+) -> tf.Tensor:
+    """Counts the targets that each row adds to the loss.
+
+    The first label of a causal row or document is no target, since nothing comes before it.
+
+    Args:
+        batch: A collator's output, with `labels`.
+        task: One of `FitFormat`'s tasks.
+        features: As for `FitFormat`.
+
+    Returns:
+        int32 `[rows]`.
+
+    >>> batch = {"labels": [[7, 8, 9], [7, -100, -100]]}
+    >>> kc.count_targets(batch, "causal_lm").numpy().tolist()
+    [2, 0]
+    """
+    return _count("count_targets", to_tensors("count_targets", batch), task, features)
+
+
+def _count(owner: str, batch: Batch, task: str, features: Mapping[str, Role] | None) -> tf.Tensor:
+    targets.check_task(owner, task)
+    collated = Collated(owner, batch, checked_roles(owner, features))
+    weights = [targets.read(collated, task, key).weights for key in targets.default_keys(task)]
+    counts = tf.add_n([tf.cast(each != 0, tf.int32) for each in weights])
+    return tf.reduce_sum(counts, axis=list(range(1, counts.shape.rank)))
+
+
+def drop_rows_without_targets(
+    batch: Batch, task: str, *, features: Mapping[str, Role] | None = None
+) -> dict[str, Feature]:
+    """Removes the rows that add nothing to the loss, such as a prompt whose answer was cut off.
+
+    Args:
+        batch: A collator's output, with `labels`.
+        task: One of `FitFormat`'s tasks. With `"preference"`, both rows of a pair go when
+            either has no target.
+        features: As for `FitFormat`.
+
+    Returns:
+        The same features with fewer rows, possibly none.
+
+    >>> batch = {"labels": [[7, 8, 9], [7, -100, -100]], "id": [41, 42]}
+    >>> kc.drop_rows_without_targets(batch, "causal_lm")["id"].numpy().tolist()
+    [41]
+    """
+    owner = "drop_rows_without_targets"
+    batch = to_tensors(owner, batch)
+    keep = _count(owner, batch, task, features) > 0
+    rows = examples = tf.size(keep)
+    if task == "preference":
+        require(
+            rows % 2 == 0,
+            f"{owner} with task='preference' needs chosen rows and as many rejected ones, and got "
+            "{} rows. Pass a PreferenceCollator's batch.",
+            rows,
+        )
+        examples = rows // 2
+        keep = tf.tile(keep[:examples] & keep[examples:], [2])
+
+    def kept(key: str, feature: Feature) -> Feature:
+        if isinstance(feature, Mapping):
+            return {name: kept(f"{key}.{name}", field) for name, field in feature.items()}
+        if feature.shape.rank == 0:
+            return feature
+        ragged = isinstance(feature, tf.RaggedTensor)
+        size = feature.nrows(tf.int32) if ragged else tf.shape(feature)[0]
+        require(
+            (size == rows) | (size == examples),
+            f"{owner} got a feature {key!r} of {{}} rows beside {{}} rows of labels. For a "
+            "PreferenceCollator's batch pass task='preference'. Flattened ones have no rows.",
+            size,
+            rows,
+        )
+        return tf.ragged.boolean_mask(feature, keep[:size])
+
+    return {key: kept(key, feature) for key, feature in batch.items()}

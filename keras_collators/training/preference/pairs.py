@@ -1,0 +1,86 @@
+"""How `y` carries pairs of answers from `FitFormat` to the loss.
+
+Keras hands a loss one tensor, so `y` is float32 `[2 * pairs, width, channels]`: the next token,
+whether the row is a chosen one and, if it was precomputed, the answer's reference log-probability.
+"""
+
+import keras
+import tensorflow as tf
+from keras import ops
+
+from keras_collators.ops import rows
+from keras_collators.ops.checks import require
+from keras_collators.training.backend import Tensor
+from keras_collators.training.batches import Collated
+from keras_collators.training.targets import Target
+
+REFERENCE_KEYS = ("ref_chosen_logps", "ref_rejected_logps")
+TOKEN, IS_CHOSEN, REFERENCE = range(3)
+
+
+def with_sides(batch: Collated, target: Target) -> Target:
+    """Turns a causal target into that of pairs."""
+    size = rows.size(target.labels, 0)
+    require(
+        size % 2 == 0,
+        f"{batch.owner} with task='preference' needs chosen rows and as many rejected ones, and "
+        "got {} rows. Pass a PreferenceCollator's batch.",
+        size,
+    )
+    per_row = [tf.range(size) < size // 2]
+    if any(key in batch for key in REFERENCE_KEYS):
+        sides = [batch.aligned(key, tf.zeros([size // 2]), "pair") for key in REFERENCE_KEYS]
+        per_row.append(tf.concat(sides, 0))
+    tokens = tf.cast(target.labels, tf.float32)
+    spread = [tf.zeros_like(tokens) + tf.cast(each, tf.float32)[:, tf.newaxis] for each in per_row]
+    return Target(tf.stack([tokens, *spread], axis=-1), target.weights)
+
+
+def token_log_probs(tokens: Tensor, logits: Tensor) -> Tensor:
+    tokens, logits = ops.cast(tokens, "int32"), ops.cast(logits, "float32")
+    return -ops.sparse_categorical_crossentropy(tokens, logits, from_logits=True)
+
+
+def answer_totals(per_token: Tensor, weights: Tensor) -> Tensor:
+    return ops.sum(ops.where(ops.not_equal(weights, 0), per_token, 0.0), axis=1)
+
+
+def margins(owner: str, y: Tensor, y_pred: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """How much more than the reference the policy favours each chosen answer, and its weight.
+
+    `y_pred` is the policy's logits, or a `DPOModel`'s log-ratios.
+    """
+    if len(y.shape) != 3 or weights is None:
+        raise ValueError(
+            f"{owner} needs the y and weights of FitFormat('preference'), and got y of shape "
+            f"{y.shape}{' and no weights' if weights is None else ''}. Map "
+            "FitFormat.for_model(model, 'preference'), and put metrics in `weighted_metrics`."
+        )
+    y, y_pred, weights = (ops.cast(each, "float32") for each in (y, y_pred, weights))
+    if len(y_pred.shape) == 2:
+        log_ratios = answer_totals(y_pred, weights)
+    elif y.shape[-1] > REFERENCE:
+        policy = answer_totals(token_log_probs(y[..., TOKEN], y_pred), weights)
+        log_ratios = policy - y[:, 0, REFERENCE]
+    else:
+        raise ValueError(
+            f"{owner} has no reference to compare with. Add {REFERENCE_KEYS} to the batches, as "
+            "kc.add_reference_log_probs does, or fit kc.DPOModel(policy, reference)."
+        )
+    sides = ops.reshape(log_ratios, (2, -1))
+    pair_weights = ops.max(ops.reshape(ops.max(weights, axis=1), (2, -1)), axis=0)
+    return sides[0] - sides[1], _if_whole(owner, y[:, 0, IS_CHOSEN], pair_weights)
+
+
+def _if_whole(owner: str, is_chosen: Tensor, weights: Tensor) -> Tensor:
+    """The weights, or NaN (XLA can't raise) if the batch was split or its rows were moved."""
+    sides = ops.reshape(is_chosen, (2, -1))
+    is_whole = ops.all(sides[0] > sides[1])
+    if keras.backend.backend() == "tensorflow":
+        require(
+            is_whole,
+            f"{owner} got a batch whose first half is not the chosen rows. Don't shuffle or "
+            "rebatch rows after PreferenceCollator; under tf.distribute use kc.data.distribute, "
+            "which gives each replica whole batches.",
+        )
+    return ops.where(is_whole, weights, float("nan"))

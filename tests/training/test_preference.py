@@ -1,0 +1,110 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_collators as kc
+
+PAIRS = {
+    "prompt_ids": [[1, 2], [3], [4, 5, 1]],
+    "chosen_ids": [[3, 4], [5, 1, 2], [2]],
+    "rejected_ids": [[5], [2, 2], [3, 3]],
+}
+POLICY, REFERENCE = np.random.default_rng(0).normal(size=(2, 6, 6)).astype("float32")
+SPEC = kc.TokenizerSpec(6, pad_token_id=0)
+
+
+def bigrams(table, trainable=True):
+    model = keras.Sequential([keras.Input([None], dtype="int32"), keras.layers.Embedding(6, 6)])
+    model.set_weights([table])
+    model.trainable = trainable
+    return model
+
+
+def log_probs(table, side):
+    table = table - np.log(np.exp(table).sum(-1, keepdims=True))
+    return np.array(
+        [
+            sum(table[a, b] for a, b in zip([prompt[-1], *answer], answer, strict=False))
+            for prompt, answer in zip(PAIRS["prompt_ids"], PAIRS[f"{side}_ids"], strict=True)
+        ]
+    )
+
+
+# Equation 7 of Rafailov et al. (2023).
+MARGINS = sum(
+    sign * (log_probs(POLICY, side) - log_probs(REFERENCE, side))
+    for sign, side in ((1, "chosen"), (-1, "rejected"))
+)
+LOSSES = np.log1p(np.exp(-0.3 * MARGINS))
+
+
+def batches(side="right", **extra):
+    batch = kc.PreferenceCollator(SPEC, padding_side=side)(PAIRS)
+    return tf.data.Dataset.from_tensors({**batch, **extra})
+
+
+def compiled(model, **options):
+    metrics = [kc.RewardAccuracy()]
+    model.compile(
+        keras.optimizers.SGD(5.0), kc.DPOLoss(beta=0.3), weighted_metrics=metrics, **options
+    )
+    return model
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_precomputed_log_probs_and_the_loss_equal_the_paper_s(side):
+    words = tf.ragged.constant([["a"], [], ["b", "c"]])
+    data = batches(side, words=words, loss_weights=[1.0, 0.0, 3.0])
+    [batch] = scored = kc.add_reference_log_probs(data, bigrams(REFERENCE))
+    assert batch["words"].to_list() == words.to_list()
+    assert scored.element_spec["input_ids"] == data.element_spec["input_ids"]
+    for answer in ("chosen", "rejected"):
+        np.testing.assert_allclose(batch[f"ref_{answer}_logps"], log_probs(REFERENCE, answer), 1e-5)
+    ids, y, weights = kc.FitFormat("preference", "input_ids")(batch)
+    loss = kc.DPOLoss(beta=0.3)(y, POLICY[ids], weights)
+    assert float(loss) == pytest.approx(np.average(LOSSES, weights=[1, 0, 3]), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_frozen_model_trains_as_precomputed_scores_do_and_saves(tmp_path):
+    reference = bigrams(REFERENCE, trainable=False)
+    frozen = compiled(kc.DPOModel(bigrams(POLICY), reference), jit_compile=True)
+    alone = compiled(bigrams(POLICY))
+    for model, data in (
+        (alone, kc.add_reference_log_probs(batches(), reference)),
+        (frozen, batches()),
+    ):
+        data = data.map(kc.FitFormat.for_model(model, "preference"))
+        logs = model.fit(data, epochs=20, verbose=0, shuffle=False).history
+        assert logs["loss"][0] == pytest.approx(LOSSES.mean(), 1e-5)
+        assert logs["reward_accuracy"][::19] == pytest.approx([np.mean(MARGINS > 0), 1])
+    np.testing.assert_allclose(frozen.policy.get_weights()[0], alone.get_weights()[0], atol=1e-4)
+    assert np.array_equal(reference.get_weights()[0], REFERENCE)
+
+    frozen.save(tmp_path / "dpo.keras")
+    loaded = keras.saving.load_model(tmp_path / "dpo.keras")
+    assert kc.FitFormat.for_model(loaded).task == "preference"
+    assert loaded.evaluate(data, verbose=0) == pytest.approx(frozen.evaluate(data, verbose=0))
+
+
+def test_what_would_train_the_wrong_thing_is_refused():
+    [batch], policy, loss = batches(), bigrams(POLICY), kc.DPOLoss()
+    ids, y, weights = kc.FitFormat("preference", "input_ids")(batch)
+    logits, ratios = POLICY[ids], np.zeros(ids.shape)
+    half = {"ref_chosen_logps": [0.0] * 3}
+    mistakes = {
+        "no reference": lambda: loss(y, logits, weights),
+        "FitFormat.'preference'": lambda: loss(batch["labels"], logits, weights),
+        "weighted_metrics": lambda: kc.RewardAccuracy()(y, ratios),
+        "first half is not the chosen": lambda: loss(y[:2], ratios[:2], weights[:2]),
+        "needs the feature 'ref_rejected_logps'": lambda: kc.FitFormat("preference")(batch | half),
+        "as many rejected": lambda: kc.FitFormat("preference")({"labels": [[1, 2]]}),
+        "policy's own weights": lambda: kc.DPOModel(policy, policy),
+        "trainable = False": lambda: kc.DPOModel(policy, bigrams(REFERENCE)),
+        "endless": lambda: kc.add_reference_log_probs(batches().repeat(), policy),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(ValueError, match=message):
+            mistake()
+    assert np.isnan(tf.function(loss, jit_compile=True)(y[:2], ratios[:2], weights[:2]))

@@ -18,7 +18,7 @@ from keras_collators.layers import (
     StripTokens,
     TokenClassificationCollator,
 )
-from keras_collators.tokenizers import Detokenizer, Tokenizer, TokenizerSpec
+from keras_collators.tokenizers import ChatTokenizer, Detokenizer, Tokenizer, TokenizerSpec
 from keras_collators.training import (
     DPOLoss,
     DPOModel,
@@ -40,6 +40,7 @@ __version__ = "0.2.0.dev0"
 
 __all__ = [
     "CausalLMCollator",
+    "ChatTokenizer",
     "DPOLoss",
     "DPOModel",
     "Detokenizer",

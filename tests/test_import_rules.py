@@ -28,7 +28,7 @@ AT_THE_TOP = {
     "__init__": {*ABOVE, "training", "inspection", "export", "testing"},
 }
 WHEN_FIRST_USED = {
-    "tokenizers": {"tensorflow_text", "sentencepiece", "huggingface_hub", "google"},
+    "tokenizers": {"tensorflow_text", "sentencepiece", "huggingface_hub", "google", "jinja2"},
     "data": {"pyarrow", "datasets"},
     "training": {"keras_hub", "keras_nlp", "tensorflow_text"},
 }

@@ -1,0 +1,138 @@
+"""From a conversation's strings to its ids and mask. They are joined first, then tokenized once."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_collators.tokenizers.chat.turns import END_THINK, TAG, THINK
+from keras_collators.tokenizers.inputs import MAX_CALL_BYTES
+from keras_collators.tokenizers.pipeline import Pipeline
+from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.trace_cache import TraceCache
+
+
+class Strings(NamedTuple):
+    """The stretches of all conversations, and the splits between conversations."""
+
+    values: tf.Tensor
+    typed: tf.Tensor  # it comes from a message, and not from the template
+    trained: tf.Tensor
+    splits: tf.Tensor
+
+
+class Rows(NamedTuple):
+    ids: tf.Tensor
+    mask: tf.Tensor
+    splits: tf.Tensor
+
+    def cut(self, starts: tf.Tensor, ends: tf.Tensor) -> "Rows":
+        """Keeps, of each of the first rows, the tokens from its start to its end."""
+        count = tf.size(starts)
+        ends = tf.minimum(ends, indexing.lengths_of(self.splits)[:count])
+        at, splits = indexing.ranges(self.splits[:count] + starts, tf.maximum(ends - starts, 0))
+        return Rows(tf.gather(self.ids, at), tf.gather(self.mask, at), splits)
+
+    def first(self, flags: tf.Tensor) -> tf.Tensor:
+        """Where each row first has a flag, or else its length."""
+        at = tf.concat([indexing.positions(flags), tf.shape(flags)], 0)
+        before = tf.gather(indexing.splits_of(tf.cast(flags, tf.int32)), self.splits[:-1])
+        return tf.minimum(tf.gather(at, before), self.splits[1:]) - self.splits[:-1]
+
+    def ragged(self, values: tf.Tensor) -> tf.RaggedTensor:
+        return tf.RaggedTensor.from_row_splits(
+            tf.cast(values, tf.int32), tf.cast(self.splits, tf.int64), validate=False
+        )
+
+
+class Encoder:
+    """Tokenizes so that no message can forge a turn.
+
+    Attributes:
+        guarded: The tokens that only the template may write: the special ones, and any other
+            added token that it puts between turns, as DeepSeek's does with `<｜User｜>`.
+    """
+
+    def __init__(self, pipeline: Pipeline, markup: str) -> None:
+        self._pipeline, self._graphs = pipeline, TraceCache()
+        tags = set(re.findall(TAG, markup)) - {THINK, END_THINK}
+        guarded = [token for token in pipeline.added if token.special or token.content in tags]
+        self.guarded = [token.content for token in guarded]
+        ids = np.arange(len(pipeline.pieces))
+        self._is_guarded = np.isin(ids, [token.id for token in guarded])
+        self._takes_left = np.isin(ids, [token.id for token in pipeline.added if token.lstrip])
+        self._takes_right = np.isin(ids, [token.id for token in pipeline.added if token.rstrip])
+
+    def __call__(self, strings: Strings) -> tuple[Rows, tf.Tensor]:
+        """The rows, and a scalar that says what is wrong with them, if anything."""
+        return self._graphs.run("encode", lambda *parts: self._encode(Strings(*parts)), [*strings])
+
+    def _encode(self, strings: Strings) -> tuple[Rows, tf.Tensor]:
+        size = tf.reduce_sum(tf.cast(tf.strings.length(strings.values), tf.int64))
+        values = tf.where(size <= MAX_CALL_BYTES, strings.values, "")
+        counts = indexing.lengths_of(strings.splits)
+        owners = indexing.repeat(tf.range(tf.size(counts)), counts)
+        texts = tf.strings.unsorted_segment_join(values, owners, tf.size(counts))
+        lengths = tf.strings.length(values, "UTF8_CHAR")
+        row_starts = tf.gather(indexing.splits_of(lengths), strings.splits)
+
+        # How many flagged characters precede each place. A span has some if its ends differ.
+        typed, trained = (
+            indexing.splits_of(indexing.repeat(tf.cast(flags, tf.int32), lengths))
+            for flags in (strings.typed, strings.trained)
+        )
+
+        def touches(
+            flagged: tf.Tensor, rows: tf.Tensor, start: tf.Tensor, end: tf.Tensor
+        ) -> tf.Tensor:
+            shift = tf.gather(row_starts, rows)
+            return tf.gather(flagged, shift + end) > tf.gather(flagged, shift + start)
+
+        def is_typed(
+            ids: tf.Tensor, rows: tf.Tensor, start: tf.Tensor, end: tf.Tensor
+        ) -> tf.Tensor:
+            return tf.gather(self._is_guarded, ids) & touches(typed, rows, start, end)
+
+        tokens = self._pipeline.encode(texts, is_typed)
+        rows = indexing.repeat(tf.range(tf.size(counts)), indexing.lengths_of(tokens.splits))
+        starts, ends = tf.unstack(tokens.offsets, 2, 1)
+        # Trimmed offsets leave a token of spaces empty, at its end. And a header's token that
+        # swallows the spaces after it is no part of the reply.
+        starts = tf.maximum(tf.minimum(starts, ends - 1), 0)
+        ends = tf.where(tf.gather(self._takes_right, tokens.ids), starts + 1, ends)
+        mask = touches(trained, rows, starts, ends)
+
+        # Some unigram vocabularies can spell a special token from plain text.
+        spelled = is_typed(tokens.ids, rows, starts, ends)
+        spelled &= ~tf.gather(self._takes_left, tokens.ids)
+        if (unknown_id := self._pipeline.model.unknown_id) is not None:
+            spelled &= tokens.ids != unknown_id
+        problem = tf.where(
+            tf.reduce_any(spelled),
+            "a message holds a special token, and this tokenizer can't keep it as text. Remove it",
+            "",
+        )
+        too_large = f"a batch has over {MAX_CALL_BYTES} bytes of text. Use smaller batches"
+        return Rows(tokens.ids, mask, tokens.splits), tf.where(
+            size <= MAX_CALL_BYTES, problem, too_large
+        )
+
+
+def split_pairs(rows: Rows, max_length: int) -> tuple[Rows, Rows, Rows]:
+    """Splits chosen rows, then as many rejected ones, into the prompts and the two answers.
+
+    A prompt ends where either reply starts or the rows part, so that it rejoins both exactly:
+
+        chosen    5 6 7 | 8 2        mask  0 0 0 0 1
+        rejected  5 6 7 | 9 9 2            0 0 0 1 1 1
+    """
+    count = (tf.size(rows.splits) - 1) // 2
+    chosen = rows._replace(splits=rows.splits[: count + 1])
+    rejected = rows._replace(splits=rows.splits[count:])
+    replies = rows.first(rows.mask)
+    zeros, limit = tf.zeros([count], tf.int32), tf.fill([count], max_length)
+    ends = tf.minimum(tf.minimum(replies[:count], replies[count:]), limit)
+    prompts = chosen.cut(zeros, ends)
+    ends = prompts.first(prompts.ids != rejected.cut(zeros, ends).ids)
+    return chosen.cut(zeros, ends), chosen.cut(ends, limit), rejected.cut(ends, limit)

@@ -1,0 +1,260 @@
+"""The process in which a template runs: a line of JSON in, a line out. `sandbox` starts it.
+
+Jinja's sandbox keeps a template from reaching Python. Only a process of its own can also bound its
+time and memory, since one call such as `"a".center(2**40)` can't be interrupted. This file runs as
+a script, and imports nothing of the package, so as to start without TensorFlow.
+
+It can also watch what a template does to placeholders, characters that stand for a message's text.
+"""
+
+import contextlib
+import datetime
+import faulthandler
+import functools
+import json
+import operator
+import re
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+import jinja2.visitor
+from jinja2 import nodes
+
+_SEARCHES = {
+    *("split", "rsplit", "partition", "rpartition", "replace", "find", "rfind", "index", "count"),
+    *("startswith", "endswith", "removeprefix", "removesuffix"),
+}
+_STRIPS = {"strip", "lstrip", "rstrip", "trim"}
+# These keep the text, ask only for its type, or change it in a way that any sample shows.
+_HARMLESS = {
+    *("string", "default", "d", "safe", "lower", "upper", "defined", "undefined", "none"),
+    *("mapping", "iterable", "sequence", "number", "boolean", "integer", "float", "true", "false"),
+}
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    **{name: getattr(operator, name) for name in ("eq", "ne", "gt", "lt")},
+    "gteq": operator.ge,
+    "lteq": operator.le,
+    "in": lambda item, among: item in among,
+    "notin": lambda item, among: item not in among,
+}
+
+
+class _Length(int):
+    """The length of a message's text."""
+
+    def __add__(self, other: int) -> "_Length":
+        return _Length(int(self) + other)
+
+    __radd__ = __add__
+
+
+class _Watcher:
+    """What one rendering asks about the placeholders, which `pattern` matches."""
+
+    def __init__(self, pattern: str | None) -> None:
+        self._pattern = re.compile(pattern) if pattern else None
+        self.sought: set[tuple[str, str]] = set()
+        self.fields: set[tuple[str, str]] = set()
+        self.opaque = self.dated = False
+
+    def held(self, value: object) -> list[str]:
+        return self._pattern.findall(value) if self._pattern and isinstance(value, str) else []
+
+    def seek(self, text: object, wanted: object) -> None:
+        for placeholder in set(self.held(text)):
+            for item in wanted if isinstance(wanted, list | tuple | dict) else [wanted]:
+                if self.held(item):
+                    self.opaque |= item is not text
+                elif isinstance(item, str) and item:
+                    self.sought.add((placeholder, item))
+
+    def compare(self, left: Any, kind: str, right: Any) -> Any:
+        self.seek(left, right)
+        self.seek(right, left)
+        if isinstance(left, _Length) or isinstance(right, _Length):
+            asks_if_empty = (type(right) is int and right == (kind in ("gteq", "lt"))) or left == 0
+            self.opaque |= not asks_if_empty
+        return _COMPARISONS[kind](left, right)
+
+    def apply(self, name: str, text: object, arguments: tuple[Any, ...]) -> None:
+        if name in _HARMLESS or not self.held(text):
+            return
+        first = arguments[0] if arguments else None
+        if name in _SEARCHES | {"eq", "equalto", "ne", "==", "!=", "in"} and first is not None:
+            self.seek(text, first)
+        elif name not in _STRIPS:
+            self.opaque = True
+        elif first not in (None, "\n"):
+            self.seek(text, list(first))
+
+
+class _Message(dict):
+    """Notes the fields that the template looks for."""
+
+    def _note(self, key: object) -> None:
+        _Environment.watcher.fields.add((str(key), dict.get(self, "role", "")))
+
+    def __missing__(self, key: object) -> None:
+        self._note(key)
+        raise KeyError(key)
+
+    def __contains__(self, key: object) -> bool:
+        self._note(key)
+        return super().__contains__(key)
+
+    def get(self, key: object, default: Any = None) -> Any:
+        self._note(key)
+        return super().get(key, default)
+
+
+class _Generation(jinja2.ext.Extension):
+    """transformers' `{% generation %}` block, which here only renders its body."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body).set_lineno(line)
+
+
+class _Expose(jinja2.visitor.NodeTransformer):
+    """Routes comparisons and slices, which Jinja compiles to bare Python, past the watcher."""
+
+    def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
+        self.generic_visit(node)
+        lefts = [node.expr, *(operand.expr for operand in node.ops)]
+        steps = [
+            nodes.Filter(left, "_compare", [nodes.Const(right.op), right.expr], [], None, None)
+            for left, right in zip(lefts, node.ops, strict=False)
+        ]
+        return functools.reduce(nodes.And, steps).set_lineno(node.lineno)  # type: ignore[arg-type]
+
+    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
+        self.generic_visit(node)
+        if not (isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str)):
+            node.node = nodes.Filter(node.node, "_index", [], [], None, None, lineno=node.lineno)
+        return node
+
+
+class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """The settings, filters and functions that transformers gives to templates."""
+
+    watcher = _Watcher(None)
+
+    def __init__(self, now: datetime.datetime) -> None:
+        extensions = [_Generation, jinja2.ext.loopcontrols]
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        self._now = now
+        self.globals.update(raise_exception=_raise_exception, strftime_now=self._strftime_now)
+        self.filters.update(tojson=_to_json, _index=lambda value: value)
+        for functions in (self.filters, self.tests):
+            functions.update({name: self._watched(name, f) for name, f in functions.items()})
+        self.filters.update(length=self._length, count=self._length)
+        self.filters["_compare"] = lambda *arguments: self.watcher.compare(*arguments)
+
+    def _strftime_now(self, pattern: str) -> str:
+        self.watcher.dated = True
+        return self._now.strftime(pattern)
+
+    def _length(self, value: Any) -> int:
+        return _Length(len(value)) if self.watcher.held(value) else len(value)
+
+    def _watched(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        at = int(hasattr(function, "jinja_pass_arg"))  # Such a function first takes a context.
+
+        @functools.wraps(function)
+        def watched(*arguments: Any, **options: Any) -> Any:
+            self.watcher.apply(name, arguments[at], (*arguments[at + 1 :], *options.values()))
+            return function(*arguments, **options)
+
+        return watched
+
+    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        if isinstance(text := getattr(function, "__self__", None), str):
+            self.watcher.apply(function.__name__, text, arguments)
+        return super().call(context, function, *arguments, **options)
+
+
+def _raise_exception(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _render(template: jinja2.Template, variables: dict[str, Any], watch: str | None) -> dict:
+    watcher = _Environment.watcher = _Watcher(watch)
+    text = error = None
+    try:
+        text = template.render(variables, messages=list(map(_Message, variables["messages"])))
+    except (MemoryError, jinja2.sandbox.SecurityError):
+        raise
+    except Exception as failure:  # A template refuses a conversation by failing in any way.
+        error = str(failure)[:500]
+    found = {"sought": sorted(watcher.sought), "fields": sorted(watcher.fields)}
+    return {"text": text, "error": error, "opaque": watcher.opaque, "dated": watcher.dated, **found}
+
+
+def _end_after(seconds: float | None) -> None:
+    """Counts processor time where the system can, so that a busy machine changes nothing."""
+    if sys.platform != "win32":
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, seconds or 0)
+    elif seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+    else:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with contextlib.suppress(ImportError, ValueError):  # Windows and macOS take no such limit.
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[1]),) * 2)
+    for line in sys.stdin:
+        request = json.loads(line)
+        _end_after(request["seconds"])
+        try:
+            if "source" in request:
+                environment = _Environment(datetime.datetime.fromisoformat(request["now"]))
+                tree = environment.parse(request["source"])
+                numbers = [n.value for n in tree.find_all(nodes.Const) if type(n.value) is int]
+                template = environment.from_string(_Expose().visit(tree))
+                reply = json.dumps({"result": min(max(numbers, default=0), 2**31)})
+            else:
+                shared, watch, results = request["variables"], request["watch"], []
+                for variables in request["each"]:
+                    results.append(_render(template, shared | variables, watch))
+                    if len(results[-1]["text"] or "") > request["characters"]:
+                        raise OverflowError(f"it writes over {request['characters']} characters")
+                reply = json.dumps({"result": results})
+                if len(reply) > request["reply_bytes"]:
+                    raise OverflowError(f"it writes over {request['reply_bytes']} bytes")
+        except MemoryError:
+            reply = json.dumps({"failure": "it takes too much memory"})
+        except Exception as failure:
+            where = f" (line {failure.lineno})" if hasattr(failure, "lineno") else ""
+            reply = json.dumps({"failure": str(failure)[:500] + where})
+        _end_after(None)
+        print(reply, flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

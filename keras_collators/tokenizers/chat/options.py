@@ -1,0 +1,93 @@
+"""Checks a ChatTokenizer's arguments."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from keras_collators.arguments import Arguments
+from keras_collators.tokenizers.chat import rendering
+from keras_collators.tokenizers.chat.sandbox import MAX_TEMPLATE_CHARACTERS
+from keras_collators.tokenizers.tokenizer import Tokenizer
+
+_CHECK = Arguments("ChatTokenizer")
+# Each role multiplies the contexts to probe.
+_MAX_ROLES = 8
+
+
+def to_tokenizer(tokenizer: Any) -> Tokenizer:
+    """Ours, finding the special tokens that the template writes."""
+    if hasattr(tokenizer, "backend_tokenizer"):
+        named = {k: str(v) for k, v in tokenizer.special_tokens_map.items() if k.endswith("_token")}
+        roles = ("pad_token", "mask_token", "bos_token", "eos_token")
+        return Tokenizer(
+            tokenizer.backend_tokenizer.to_str(),
+            chat_template=tokenizer.chat_template,
+            special_tokens_map=named,
+            **{role: named.get(role) for role in roles},
+        )
+    if not isinstance(tokenizer, Tokenizer):
+        wanted = "a kc.Tokenizer, or transformers' fast one, or KerasHub's"
+        fix = "Load one with kc.Tokenizer.from_pretrained."
+        _CHECK.instance("tokenizer", tokenizer, keras.layers.Layer, wanted, fix)
+        tokenizer = Tokenizer.from_keras_hub(tokenizer)
+    if tokenizer.split_special_tokens:
+        return Tokenizer.from_config(tokenizer.get_config() | {"split_special_tokens": False})
+    return tokenizer
+
+
+def choose_template(tokenizer: Tokenizer, given: str | None) -> str:
+    _CHECK.instance("chat_template", given, str | None, "a string")
+    own = tokenizer.chat_template
+    named = dict(own) if isinstance(own, Mapping) else {"default": own} if own else {}
+    source = named.get("default" if given is None else given, given)
+    if source is None or ("{{" not in source and "{%" not in source):
+        found = f"{given!r:.80} is no template, and " if given is not None else ""
+        raise ValueError(
+            f"ChatTokenizer: {found}this tokenizer has {list(named) or 'no chat template'}. Pass "
+            "the text of a Jinja template as `chat_template`, or load a chat model's tokenizer."
+        )
+    if len(source) > MAX_TEMPLATE_CHARACTERS:
+        raise ValueError(
+            f"ChatTokenizer: `chat_template` has {len(source)} characters, over the limit of "
+            f"{MAX_TEMPLATE_CHARACTERS}."
+        )
+    return source
+
+
+def check_train_on(value: Any) -> str | tuple[str, ...]:
+    if isinstance(value, str):
+        if value not in ("assistant", "last", "all"):
+            raise ValueError(
+                'ChatTokenizer: `train_on` must be "assistant", "last", "all" or a list of roles, '
+                f"such as [{value!r}], not {value!r}."
+            )
+        return value
+    roles = check_names("train_on", value)
+    if not 0 < len(roles) <= _MAX_ROLES:
+        raise ValueError(f"ChatTokenizer: `train_on` takes 1 to {_MAX_ROLES} roles, not {value}.")
+    return roles
+
+
+def check_names(name: str, values: Any) -> tuple[str, ...]:
+    is_list = isinstance(values, Sequence) and not isinstance(values, str)
+    if not is_list or not all(isinstance(value, str) for value in values):
+        raise TypeError(f"ChatTokenizer: `{name}` takes a list of strings, not {values!r}.")
+    return tuple(values)
+
+
+def check_date(value: Any) -> str | None:
+    try:
+        return None if value is None else datetime.datetime.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise ValueError(
+            f'ChatTokenizer: `date` takes a day such as "2025-07-01", not {value!r}.'
+        ) from None
+
+
+def check_variables(variables: Any) -> str:
+    variables = _CHECK.instance("chat_template_kwargs", variables, Mapping | None, "a dict") or {}
+    if own := sorted(variables.keys() & {"messages", "add_generation_prompt"}):
+        raise ValueError(f"ChatTokenizer sets {own} itself. Take it out of `chat_template_kwargs`.")
+    return rendering.to_json("chat_template_kwargs", variables)

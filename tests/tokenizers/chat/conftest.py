@@ -1,0 +1,9 @@
+import pytest
+
+from tests.tokenizers.chat.parity import layer_for
+
+
+@pytest.fixture(scope="session")
+def layer():
+    """SmolLM2's own template."""
+    return layer_for(None)

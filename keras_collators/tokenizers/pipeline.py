@@ -16,7 +16,7 @@ from keras_collators.tokenizers.pre_tokenizers import steps as pre_tokenizers
 from keras_collators.tokenizers.processors.template import Template, Tokens
 from keras_collators.tokenizers.text import indexing
 from keras_collators.tokenizers.text import stream as texts
-from keras_collators.tokenizers.text import unicode_classes as classes
+from keras_collators.tokenizers.text.trimming import Trimmer
 
 _MODELS: dict[str, Any] = {"WordPiece": WordPiece, "BPE": BytePairs, "Unigram": Unigram}
 
@@ -38,11 +38,12 @@ class Pipeline:
             self.pieces[index] = piece
         self.template = Template(definition, len(self.pieces))
 
-        sought = [token for token in self.added if not (token.special and split_special_tokens)]
-        late = [token for token in sought if token.normalized]
-        early = [token for token in sought if not token.normalized]
-        self._find_early = added_tokens.Matcher(early, self.template.trim_offsets)
-        self._find_late = added_tokens.Matcher(self._normalize(late), self.template.trim_offsets)
+        trims, keeps_first_space = self.template.trim_offsets, self.template.keeps_first_space
+        self._trimmer = Trimmer(keeps_first_space) if trims else None
+        early = [token for token in self.added if not token.normalized]
+        late = self._normalize([token for token in self.added if token.normalized])
+        self._find_early = added_tokens.Matcher(early, split_special_tokens, self._trimmer)
+        self._find_late = added_tokens.Matcher(late, split_special_tokens, self._trimmer)
 
     def _normalize(self, tokens: list[added_tokens.AddedToken]) -> list[added_tokens.AddedToken]:
         if not tokens or not self._normalizers:
@@ -63,6 +64,8 @@ class Pipeline:
         for kind, family in (("ByteLevel", "byte_level"), ("Metaspace", "sentencepiece")):
             if kind in self._splitter_kinds:
                 return word_starts.continuation_ids(pieces, family)
+        if isinstance(self.model, BytePairs) and "▁" in pieces:  # its normalizer marks the spaces
+            return word_starts.continuation_ids(pieces, "sentencepiece")
         return []
 
     def encode(self, strings: tf.Tensor, stays: added_tokens.StaysText | None = None) -> Tokens:
@@ -120,17 +123,8 @@ class Pipeline:
         covered = indexing.splits_of(pieces.lengths)
         first = covered[:-1] + tf.gather(words - tf.gather(covered, pieces.splits), word_of)
         last = first + tf.maximum(pieces.lengths - 1, 0)
-        starts, ends = tf.gather(text.spans[:, 0], first), tf.gather(text.spans[:, 1], last)
-        if self.template.trim_offsets:
-            spaces = "Ġ" + "".join(map(chr, texts.members(classes.WHITESPACE)))
-            leading = np.array([len(p) - len(p.lstrip(spaces)) for p in self.pieces], np.int32)
-            trailing = np.array([len(p) - len(p.rstrip(spaces)) for p in self.pieces], np.int32)
-            leading, trailing = tf.gather(leading, pieces.ids), tf.gather(trailing, pieces.ids)
-            if self.template.keeps_first_space:
-                leading = tf.where((starts == 0) & (leading == 1), 0, leading)
-            starts = tf.minimum(starts + leading, ends)
-            ends = tf.where(ends >= trailing, tf.maximum(ends - trailing, starts), ends)
-        return tf.stack([starts, ends], 1)
+        spans = text.spans_of(first, last)
+        return self._trimmer.of_pieces(spans, pieces.ids, self.pieces) if self._trimmer else spans
 
 
 def _build_model(model: JsonObject) -> Any:

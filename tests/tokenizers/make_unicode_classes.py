@@ -7,6 +7,7 @@ import base64
 import itertools
 import json
 import textwrap
+import unicodedata
 from pathlib import Path
 
 import regex
@@ -53,6 +54,14 @@ def continues_grapheme():
     return lambda char: listed(char) and (char > "\uffff" or table.normalize_str("ª" + char) == "a")
 
 
+def combines(char):
+    """Whether NFD sorts it among marks of the lowest or of the highest combining class."""
+    nfd = normalizers.NFD().normalize_str
+    if not unicodedata.combining(char) or nfd(char) != char:
+        return False
+    return any(nfd(pair) != pair for pair in (char + "\u0334", "\u0345" + char))
+
+
 def classes():
     clean, chinese = bert(clean_text=True), bert(handle_chinese_chars=True)
     strip_accents, strip_marks = bert(strip_accents=True), normalizers.StripAccents().normalize_str
@@ -65,6 +74,7 @@ def classes():
         "PUNCTUATION": ranges(gives(3, pre_tokenizers.BertPreTokenizer(), "a")),
         "ACCENTS": ranges(lambda char: not strip_accents(char)),
         "MARKS": ranges(lambda char: not strip_marks(char)),
+        "COMBINING": ranges(combines),
         "DECOMPOSABLE": ranges(lambda char: nfkd(char) != char),
         "LETTERS": ranges(gives(1, byte_level, "a")),
         "NUMBERS": ranges(gives(1, byte_level, "1")),

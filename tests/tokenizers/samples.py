@@ -68,3 +68,26 @@ def random_texts(count, seed):
         return "".join(chr(rng.randrange(*block)) for _ in range(rng.randint(1, 4)))
 
     return ["".join(fragment() for _ in range(rng.randrange(12))) for _ in range(count)]
+
+
+_DENSE = [
+    " " * 8 + "\t\n\n\r\x0b\x0c\x1c\x85\u00a0\u2009\u2028\u3000▁",
+    "0123456789٣²½Ⅷ９",
+    "''''’`",
+    "sStTdDmMlLrReEvVſKaeiouAÉǅʰ",
+    "\u0300\u0301\u0308\u0323\u0327\u0344\u0345\u05b0\u093c\u0f73\u1161\u11a8\u3099\u200d\ufe0f",
+    ".,-/<>=_$#今の한か\u1112\u0915\u212b🫠",
+]
+
+
+def dense_texts(count, seed):
+    """Heavy in whitespace, digits, apostrophes and combining marks."""
+    rng = random.Random(seed)
+
+    def run():
+        chars = rng.choice(_DENSE)
+        return "".join(
+            rng.choice(chars) * rng.choice([1] * 9 + [2, 19]) for _ in range(rng.randint(1, 3))
+        )
+
+    return ["".join(run() for _ in range(rng.randrange(14))) for _ in range(count)]

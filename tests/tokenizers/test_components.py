@@ -8,35 +8,20 @@ import tokenizers
 
 import keras_collators as kc
 from tests.tokenizers import parity, samples, small
+from tests.tokenizers.layouts import kind, normalizers, replace, split, splitters
 
-TEXTS = samples.TEXTS + samples.random_texts(300, "components")
+TEXTS = samples.TEXTS + samples.random_texts(300, "components") + samples.dense_texts(300, 0)
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
 BERT = {"type": "BertNormalizer", "clean_text": False, "handle_chinese_chars": False}
-
-
-def kind(name, **fields):
-    return {"type": name, **fields}
-
-
-def normalizers(*steps):
-    return {"normalizer": kind("Sequence", normalizers=steps)}
-
-
-def splitters(*steps):
-    return {"pre_tokenizer": kind("Sequence", pretokenizers=steps)}
-
-
-def replace(content, **pattern):
-    return kind("Replace", pattern=pattern, content=content)
 
 
 def model(family, **changes):
     return {"model": json.loads(small.definition(family))["model"] | changes}
 
 
-def assert_same_tokens(definition, texts):
-    ours = kc.Tokenizer(definition, return_word_ids=True)
+def assert_same_tokens(definition, texts, offsets=True):
+    ours = kc.Tokenizer(definition, return_word_ids=True, return_offsets_mapping=offsets)
     assert parity.differences(ours, tokenizers.Tokenizer.from_str(definition), texts) == {}
 
 
@@ -52,6 +37,9 @@ SUPPORTED = {
         "bpe",
         normalizers(replace(r"\1", Regex=r"\s{2,}|[ab]+"), replace("", String=".*")),
     ),
+    "POSIX": ("bpe", normalizers(replace("_", Regex=r"[[:punct:][:upper:]]+|\A +| +\z"))),
+    "Nmt": ("bpe", normalizers(kind("Nmt"), kind("Prepend", prepend="é "))),
+    "Removed": ("wordpiece", splitters(kind("Punctuation", behavior="Removed"))),
     "Whitespace": ("wordpiece", splitters(kind("Whitespace"))),
     "Punctuation": ("wordpiece", splitters(kind("Punctuation", behavior="Contiguous"))),
     "Digits": ("bpe", splitters(kind("Digits", individual_digits=False), BYTES)),
@@ -65,48 +53,39 @@ SUPPORTED = {
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_a_supported_component(name):
     family, changes = SUPPORTED[name]
-    assert_same_tokens(small.definition(family, **changes), TEXTS)
+    # Without its pre-tokenizer the model drops letters, and `tokenizers` then misplaces the rest.
+    assert_same_tokens(small.definition(family, **changes), TEXTS, offsets=name != "nothing")
 
 
-def test_added_tokens_are_text_and_the_longest_wins():
-    peer = small.peer("bpe", **normalizers(kind("Lowercase")))
+@pytest.mark.parametrize("split_special_tokens", [False, True])
+def test_added_tokens_are_text_and_the_longest_wins(split_special_tokens):
+    peer = small.peer("bpe", **normalizers(kind("Lowercase")), post_processor=BYTES)
+    peer.encode_special_tokens = split_special_tokens
     added = tokenizers.AddedToken
     peer.add_tokens(["Ferry", "a.*", "(x", "x\\", "  ", "    ", "é", "éé"])
     peer.add_tokens([added("<L>", lstrip=True), added("<R>", rstrip=True, normalized=False)])
+    peer.add_tokens([added("ab", single_word=True), added("b\n", rstrip=True)])
+    peer.add_tokens([added("MASK", single_word=True, lstrip=True, normalized=False)])
     parts = ["FERRY", "a.*", "ab", "(x", "\\", " ", " ", "é", "<L>", "<l>", "<R>", "[MASK]", "\n"]
+    parts += ["MASK", "_", "\u0301", "٣"]
     rng = random.Random(0)
-    texts = ["".join(rng.choices(parts, k=rng.randrange(8))) for _ in range(500)]
-    # `tokenizers` lets a token of blanks overlap the blanks that its neighbour has stripped.
-    assert_same_tokens(peer.to_str(), [t for t in texts if "  " not in t or "<" not in t])
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_long_words_merge_in_the_order_of_the_ranks(seed):
-    rng, pieces, merges = random.Random(seed), ["a", "b"], []
-    while len(merges) < 40:
-        pair = rng.choices(pieces, k=2)
-        if "".join(pair) not in pieces and len("".join(pair)) < 8:
-            merges.append(pair)
-            pieces.append("".join(pair))
-    bpe = kind("BPE", vocab={piece: i for i, piece in enumerate(pieces)}, merges=merges)
-    texts = ["".join(rng.choices(pieces, k=rng.randrange(100))) for _ in range(200)]
-    assert_same_tokens(json.dumps({"model": bpe}), [*texts, "a" * 999, "ab" * 999, "aab" * 999])
+    texts = ["".join(rng.choices(parts, k=rng.randrange(8))) for _ in range(2000)]
+    options = parity.EVERY_FEATURE | {"split_special_tokens": split_special_tokens}
+    assert parity.differences(kc.Tokenizer(peer.to_str(), **options), peer, texts) == {}
 
 
 REFUSED = {
-    "normalizer Nmt": normalizers(kind("Nmt")),
-    "normalizer Prepend": normalizers(kind("Prepend", prepend="▁")),
-    r"Replace with the pattern '\(a\+\)\+b'": normalizers(replace("", Regex="(a+)+b")),
-    "pre_tokenizer Split": splitters(kind("Split")),
-    "Punctuation with behavior='Removed'": splitters(kind("Punctuation", behavior="Removed")),
+    "normalizer ByteLevel": normalizers(kind("ByteLevel")),
+    "pre_tokenizer UnicodeScripts": splitters(kind("UnicodeScripts")),
+    "Split with behavior='Other'": splitters(split("Other", String=" ")),
     "ByteLevel ahead of": splitters(BYTES, METASPACE),
     "post_processor Other": {"post_processor": kind("Other")},
     "model WordLevel": model("bpe", type="WordLevel"),
     "dropout": model("bpe", dropout=0.1),
     "end_of_word_suffix": model("bpe", end_of_word_suffix="</w>"),
-    "byte_fallback": model("bpe", byte_fallback=True),
-    "ignore_merges": model("bpe", ignore_merges=True),
-    "single_word": {"added_tokens": [{"id": 400, "content": "<x>", "single_word": True}]},
+    "byte_fallback and no piece <0x01>": model(
+        "bpe", byte_fallback=True, vocab={"<0x00>": 0}, merges=[]
+    ),
 }
 
 

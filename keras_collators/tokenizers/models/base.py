@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_collators.tokenizers.loading.json_object import MAX_PIECE_LENGTH, MAX_PIECES, JsonObject
 from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text import stream as texts
 
 
 class Pieces(NamedTuple):
@@ -52,3 +53,25 @@ def once_per_word(
         tf.gather(splits, which), tf.gather(indexing.lengths_of(splits), which)
     )
     return tf.gather(ids, index), splits
+
+
+def fuse(pieces: Pieces, unknown_id: int) -> Pieces:
+    """Makes one piece of the unknown ones that follow each other in a word."""
+    unknown = pieces.ids == unknown_id
+    kept = tf.concat([~(unknown & indexing.previous(unknown, False)), [True]], 0)
+    kept = indexing.put(kept, pieces.splits, tf.ones_like(pieces.splits, tf.bool))
+    kept = indexing.positions(kept)
+    lengths = indexing.lengths_of(tf.gather(indexing.splits_of(pieces.lengths), kept))
+    return Pieces(tf.gather(pieces.ids, kept[:-1]), lengths, indexing.search(kept, pieces.splits))
+
+
+def spell_in_bytes(pieces: Pieces, at: tf.Tensor, chars: tf.Tensor, byte_ids: list[int]) -> Pieces:
+    """Swaps the one-letter pieces `at` for a piece for each byte. The last covers the letter."""
+    unknown = tf.gather(chars, tf.gather(indexing.splits_of(pieces.lengths), at))
+    spelled, counts = texts.utf8_bytes(unknown)
+    index, _ = indexing.splice(tf.size(pieces.ids), at, tf.ones_like(at), counts)
+    ids = tf.concat([pieces.ids, tf.gather(tf.constant(byte_ids), spelled)], 0)
+    last = indexing.put(tf.zeros_like(spelled), tf.cumsum(counts) - 1, tf.ones_like(counts))
+    lengths = tf.concat([pieces.lengths, last], 0)
+    growth = tf.gather(indexing.splits_of(counts - 1), indexing.search(at, pieces.splits))
+    return Pieces(tf.gather(ids, index), tf.gather(lengths, index), pieces.splits + growth)

@@ -1,8 +1,9 @@
-"""Byte-pair encoding, with every word of a batch merging at once.
+"""Byte-pair encoding.
 
 tensorflow-text's only BPE kernel holds a resource, which would block iterator checkpoints.
 """
 
+import itertools
 import reprlib
 
 import numpy as np
@@ -10,129 +11,162 @@ import tensorflow as tf
 
 from keras_collators.tokenizers.loading.json_object import MAX_PIECES, JsonObject
 from keras_collators.tokenizers.models import base as models
+from keras_collators.tokenizers.models.long_runs import LongRuns
+from keras_collators.tokenizers.models.merges import Merges
 from keras_collators.tokenizers.text import indexing
 from keras_collators.tokenizers.text import stream as texts
 from keras_collators.tokenizers.text.lookup import Table, fingerprints
 
 _NONE = -1
-_MAX_WHOLE_WORD = 20
+_MAX_TRIAL_WORK = 2**25  # the sum of squared lengths of the pieces that are merged on loading
+_OWN_GROUPS, _SHARED_GROUPS = 384, 512
 
 
 class BytePairs:
     def __init__(self, model: JsonObject) -> None:
         model.forbid("dropout", "continuing_subword_prefix", "end_of_word_suffix")
-        model.forbid("fuse_unk", "byte_fallback", "ignore_merges")
         self.vocabulary = models.read_vocabulary(model, model.get("vocab", dict))
         unknown = model.get("unk_token", str, None)
         self.unknown_id = None if unknown is None else models.id_of(model, self.vocabulary, unknown)
+        self._fuse_unknown = model.get("fuse_unk", bool, False)
+        self._byte_ids = _read_byte_ids(model, self.vocabulary)
+        ignore_merges = model.get("ignore_merges", bool, False)
 
-        letters = {ord(piece): index for piece, index in self.vocabulary.items() if len(piece) == 1}
-        # Without an unknown token, `tokenizers` drops a character that the vocabulary lacks.
-        missing = _NONE if self.unknown_id is None else self.unknown_id
-        self._letter_ids = np.full(max(letters, default=0) + 2, missing, np.int32)
+        pieces = [""] * (max(self.vocabulary.values()) + 1)
+        for piece, index in self.vocabulary.items():
+            pieces[index] = piece
+        lengths = np.fromiter(map(len, pieces), np.int64)
+        letters = {ord(pieces[index]): index for index in np.flatnonzero(lengths == 1)}
+        self._letter_ids = np.full(max(letters, default=0) + 2, _NONE, np.int32)
         self._letter_ids[list(letters)] = list(letters.values())
 
-        left, right, merged = self._read_merges(model).T
-        self._lengths = np.ones(max(self.vocabulary.values()) + 1, np.int32)
-        self._lengths[list(self.vocabulary.values())] = list(map(len, self.vocabulary))
-        if self.unknown_id is not None:
-            self._lengths[self.unknown_id] = 1
-        self._reach = int(self._lengths[merged].max(initial=1))
-        self._never = len(merged)
-        self._ranks = Table(left * MAX_PIECES + right, np.arange(len(merged)), self._never)
-        self._merged = np.append(merged, _NONE).astype(np.int32)
-        self._whole_words = self._find_whole_words()
+        rules = _read_merges(model, self.vocabulary)
+        whole, useful = self._try_pieces(pieces, lengths, rules)
+        # "<unk>" and "<0x0A>" can stand for other text than they spell, which no trial has shown.
+        stand_ins = [self.unknown_id, *self._byte_ids]
+        literal = not np.isin(rules[:, :2], [i for i in stand_ins if i is not None]).any()
+        rules = rules[useful] if literal else rules
+        self._merge = LongRuns(Merges(rules, lengths), pieces, self.vocabulary)
+        self._joints = None
+        spaced = " " in self.vocabulary or "▁" in self.vocabulary
+        if spaced and literal and not ignore_merges and (self._byte_ids or unknown is not None):
+            self._joints = _Joints(pieces, rules, self._fuse_unknown and not self._byte_ids)
+        # Most words of a text are one piece, and skip the merging.
+        whole = np.flatnonzero(lengths) if ignore_merges else whole
+        keys = fingerprints(tf.constant([pieces[index] for index in whole], tf.string))
+        self._whole_words = Table(keys, whole, _NONE)
 
-    def _read_merges(self, model: JsonObject) -> np.ndarray:
-        """The left, right and merged id of each rule, by rank."""
-        rules: dict[tuple[int, ...], list[str]] = {}
-        for merge in model.get("merges", list):
-            pair = merge.split(" ") if isinstance(merge, str) else merge
-            if not isinstance(pair, list) or list(map(type, pair)) != [str, str] or "" in pair:
-                model.raise_invalid(
-                    f"needs two pieces in each merge, and has {reprlib.repr(merge)}"
-                )
-            rule = tuple(models.id_of(model, self.vocabulary, p) for p in (*pair, "".join(pair)))
-            rules.pop(rule, None)  # A repeated rule has the rank of its last mention.
-            rules[rule] = pair
-        used: set[int] = set()
-        for (left, right, merged), pair in rules.items():
-            if merged in used:
-                model.raise_unsupported(
-                    f"with a merge that uses {''.join(pair)[:60]!r} before one makes it"
-                )
-            used.update((left, right))
-        return np.array(list(rules), np.int64).reshape(-1, 3)
+    def _try_pieces(
+        self, pieces: list[str], lengths: np.ndarray, rules: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The ids whose text merges into that id, and which rules can ever apply.
 
-    def _find_whole_words(self) -> Table:
-        """The words that merge into one piece. Most words of a text do, and skip the merging."""
-        short = [piece for piece in self.vocabulary if len(piece) <= _MAX_WHOLE_WORD]
-        words = tf.constant(short, tf.string)
-        chars, splits = texts.decode(words)
-        ids, splits = self._merge_all(texts.look_up(self._letter_ids, chars), splits)
-        whole = indexing.positions(indexing.lengths_of(splits) == 1)
-        keys = fingerprints(tf.gather(words, whole))
-        return Table(keys, tf.gather(ids, tf.gather(splits, whole)), _NONE)
+        Many files list every way to make a piece. Only the one that its own text takes is used.
+        """
+        tried = np.argsort(lengths, kind="stable")
+        tried = tried[(np.cumsum(lengths[tried] ** 2) <= _MAX_TRIAL_WORK) & (lengths[tried] > 0)]
+        chars, splits = texts.decode(tf.constant([pieces[index] for index in tried], tf.string))
+        ids, _, splits = self._symbols(chars, splits)
+        merged, used = Merges(rules, lengths, cautious=True).observe(ids, splits)
+        splits = merged.splits.numpy()
+        alone = np.flatnonzero(np.diff(splits) == 1)
+        whole = tried[alone][merged.ids.numpy()[splits[alone]] == tried[alone]]
+        return whole, used | ~np.isin(rules[:, 2], tried)
 
     def __call__(self, chars: tf.Tensor, splits: tf.Tensor) -> models.Pieces:
-        ids, splits = models.once_per_word(texts.encode(chars, splits), self._encode)
-        return models.Pieces(ids, tf.gather(self._lengths, ids), splits)
+        if self._joints is None:
+            return self._encode(texts.encode(chars, splits))
+        cuts = self._joints.cut(chars, splits)
+        pieces = self._encode(texts.encode(chars, cuts))
+        return pieces._replace(splits=tf.gather(pieces.splits, indexing.search(cuts, splits)))
 
-    def _encode(self, words: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        whole_ids = self._whole_words(fingerprints(words))
-        whole = indexing.positions(whole_ids != _NONE)
-        # A whole word is one symbol from the start.
-        chars, splits = texts.decode(tf.where(whole_ids != _NONE, " ", words))
-        ids = texts.look_up(self._letter_ids, chars)
-        ids = indexing.put(ids, tf.gather(splits, whole), tf.gather(whole_ids, whole))
-        return self._merge_all(ids, splits)
+    def _encode(self, words: tf.Tensor) -> models.Pieces:
+        distinct, which = tf.unique(words)
+        whole = self._whole_words(fingerprints(distinct))
+        rest = indexing.positions(whole == _NONE)
+        ids, widths, splits = self._symbols(*texts.decode(tf.gather(distinct, rest)))
+        merged = self._merge(ids, splits)
+        ends = tf.gather(indexing.splits_of(widths), indexing.splits_of(merged.sizes))
 
-    def _merge_all(self, ids: tf.Tensor, splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        word_of = indexing.repeat(tf.range(tf.size(splits) - 1), indexing.lengths_of(splits))
-        ids, _ = tf.while_loop(
-            lambda ids, places: tf.size(places) > 0,
-            lambda ids, places: self._merge(ids, places, word_of),
-            (ids, indexing.positions(ids != _NONE)),
-            shape_invariants=(tf.TensorShape([None]), tf.TensorShape([None])),
-            parallel_iterations=1,
-        )
-        kept = indexing.positions(ids != _NONE)
-        return tf.gather(ids, kept), tf.searchsorted(kept, splits)
+        # Each word takes its pieces from a pool: the merged ones, then a slot for each whole word.
+        slots = tf.size(merged.ids) + tf.range(tf.size(whole))
+        starts = indexing.put(slots, rest, merged.splits[:-1])
+        counts = indexing.put(tf.ones_like(whole), rest, indexing.lengths_of(merged.splits))
+        index, splits = indexing.ranges(tf.gather(starts, which), tf.gather(counts, which))
+        lengths = [indexing.lengths_of(ends), tf.strings.length(distinct, "UTF8_CHAR")]
+        ids = tf.gather(tf.concat([merged.ids, whole], 0), index)
+        return models.Pieces(ids, tf.gather(tf.concat(lengths, 0), index), splits)
 
-    def _merge(
-        self, ids: tf.Tensor, places: tf.Tensor, word_of: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """One round. `places` are where the symbols of unfinished words stand in `ids`."""
-        symbols, words = tf.cast(tf.gather(ids, places), tf.int64), tf.gather(word_of, places)
-        ranks = self._ranks(symbols * MAX_PIECES + indexing.following(symbols, 0))
-        ranks = tf.where(words == indexing.following(words, -1), ranks, self._never)
-
-        due = self._due(ranks, words)
-        at = tf.gather(places, tf.concat([due, due + 1], 0))
-        merged = tf.gather(self._merged, tf.gather(ranks, due))
-        updates = tf.concat([merged, tf.fill(tf.shape(due), _NONE)], 0)
-        unfinished = tf.gather(_minima(ranks, words), words) < self._never
-        unfinished = indexing.put(unfinished, due + 1, tf.zeros_like(due, tf.bool))
-        return indexing.put(ids, at, updates), tf.gather(places, indexing.positions(unfinished))
-
-    def _due(self, ranks: tf.Tensor, words: tf.Tensor) -> tf.Tensor:
-        """The pairs that merging one at a time, by rank and from the left, is sure to merge.
-
-        A pair is safe when it has the best rank as far around it as the longest piece reaches: no
-        earlier merge can take its symbols. So a long word merges in many places in each round.
-        """
-        blocks = 2 * words + tf.range(tf.size(words)) // self._reach
-        best = _minima(ranks, blocks)
-        around = tf.minimum(
-            indexing.previous(best, self._never), indexing.following(best, self._never)
-        )
-        safe = (ranks < self._never) & (ranks == tf.gather(tf.minimum(best, around), blocks))
-        at = indexing.positions(safe)
-        # In a run such as "aaaaa", every other pair merges, counting from the run's start.
-        run_starts = indexing.positions(ranks != indexing.previous(ranks, -1))
-        starts = tf.gather(run_starts, tf.searchsorted(run_starts, at, side="right") - 1)
-        return tf.gather(at, indexing.positions(tf.gather(safe, starts) & ((at - starts) % 2 == 0)))
+    def _symbols(self, chars: tf.Tensor, splits: tf.Tensor) -> models.Pieces:
+        """What merging starts from: a piece for each letter, and stand-ins for unknown ones."""
+        symbols = models.Pieces(texts.look_up(self._letter_ids, chars), tf.ones_like(chars), splits)
+        if self._byte_ids:
+            unknown = indexing.positions(symbols.ids == _NONE)
+            return models.spell_in_bytes(symbols, unknown, chars, self._byte_ids)
+        if self.unknown_id is None:  # `tokenizers` then drops the letter
+            kept = indexing.positions(symbols.ids != _NONE)
+            ids = tf.gather(symbols.ids, kept)
+            return models.Pieces(ids, tf.ones_like(ids), indexing.search(kept, splits))
+        if self._fuse_unknown:
+            symbols = models.fuse(symbols, _NONE)
+        return symbols._replace(ids=tf.where(symbols.ids == _NONE, self.unknown_id, symbols.ids))
 
 
-def _minima(values: tf.Tensor, sorted_groups: tf.Tensor) -> tf.Tensor:
-    return tf.math.unsorted_segment_min(values, sorted_groups, sorted_groups[-1] + 1)
+class _Joints:
+    """Cuts text that has no pre-tokenizer between letters that no merge joins.
+
+    The parts are short and recur, so they can be looked up like words. Rare letters share a row of
+    the table, which can only lose a cut.
+    """
+
+    def __init__(self, pieces: list[str], rules: np.ndarray, join_unknown: bool) -> None:
+        pairs = [(ord(pieces[a][-1]), ord(pieces[b][0])) for a, b in rules[:, :2].tolist()]
+        joints = np.array(pairs, np.int64).reshape(-1, 2)
+        letters, counts = np.unique(joints, return_counts=True)
+        numbers = np.arange(1, len(letters) + 1)
+        groups = np.where(numbers < _OWN_GROUPS, numbers, _OWN_GROUPS + numbers % _SHARED_GROUPS)
+        self._groups = np.zeros(letters.max(initial=0) + 2, np.uint16)
+        self._groups[letters[np.argsort(-counts, kind="stable")]] = groups
+        self._size = int(groups.max(initial=0)) + 1
+        apart = np.ones([self._size, self._size], bool)
+        apart[tuple(self._groups[joints].T)] = False
+        apart[0, 0] = not join_unknown
+        self._apart = apart.reshape(-1)
+
+    def cut(self, chars: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+        groups = texts.look_up(self._groups, chars)
+        apart = tf.gather(self._apart, indexing.previous(groups, 0) * self._size + groups)
+        return texts.splits_at(indexing.put(apart, splits[:-1], tf.ones_like(splits[1:], tf.bool)))
+
+
+def _read_byte_ids(model: JsonObject, vocabulary: dict[str, int]) -> list[int]:
+    if not model.get("byte_fallback", bool, False):
+        return []
+    names = [f"<0x{byte:02X}>" for byte in range(256)]
+    if not any(name in vocabulary for name in names):
+        return []
+    # An ASCII byte needs no piece if its letter has one, and UTF-8 never uses some of the others.
+    for byte in (*range(0xC0), *range(0xC2, 0xF5)):
+        if names[byte] not in vocabulary and (byte >= 0x80 or chr(byte) not in vocabulary):
+            model.raise_unsupported(f"with byte_fallback and no piece {names[byte]}")
+    known = next(vocabulary[name] for name in names if name in vocabulary)
+    return [vocabulary.get(name, known) for name in names]
+
+
+def _read_merges(model: JsonObject, vocabulary: dict[str, int]) -> np.ndarray:
+    """The left, right and merged id of each rule, by rank."""
+
+    def pieces_of(merge: object) -> tuple[str, str, str]:
+        match merge.split(" ") if isinstance(merge, str) else merge:
+            case [str(left), str(right)] if left and right:
+                return left, right, left + right
+        return model.raise_invalid(f"needs two pieces in each merge, and has {reprlib.repr(merge)}")
+
+    pieces = itertools.chain.from_iterable(map(pieces_of, model.get("merges", list)))
+    try:
+        rules = np.fromiter(map(vocabulary.__getitem__, pieces), np.int64).reshape(-1, 3)
+    except KeyError as error:
+        models.id_of(model, vocabulary, error.args[0])
+    # A repeated rule has the rank of its last mention.
+    _, last = np.unique((rules[:, 0] * MAX_PIECES + rules[:, 1])[::-1], return_index=True)
+    return rules[np.sort(len(rules) - 1 - last)]

@@ -65,35 +65,14 @@ class Unigram:
         known = tf.where(texts.look_up(self._known, chars) > 0, chars, self._stand_in)
         found, splits = models.once_per_word(texts.encode(known, splits), self._encode)
         pieces = models.Pieces(tf.gather(self._ids, found), tf.gather(self._lengths, found), splits)
-        return self._spell_unknown(pieces, chars) if self._byte_ids else self._fuse_unknown(pieces)
+        if not self._byte_ids:
+            return models.fuse(pieces, self.unknown_id)
+        unknown = indexing.positions((pieces.ids == self.unknown_id) & (pieces.lengths == 1))
+        return models.spell_in_bytes(pieces, unknown, chars, self._byte_ids)
 
     def _encode(self, words: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         pieces = self._kernel.tokenize(words)
         return self._break_ties(words, pieces.values, tf.cast(pieces.row_splits, tf.int32))
-
-    def _fuse_unknown(self, pieces: models.Pieces) -> models.Pieces:
-        """Makes one token of the unknown characters that follow each other in a word."""
-        unknown = pieces.ids == self.unknown_id
-        word_starts = pieces.splits[:-1]
-        kept = ~(unknown & indexing.previous(unknown, False))
-        kept = texts.splits_at(indexing.put(kept, word_starts, tf.ones_like(word_starts, tf.bool)))
-        lengths = indexing.lengths_of(tf.gather(indexing.splits_of(pieces.lengths), kept))
-        splits = tf.searchsorted(kept, pieces.splits)
-        return models.Pieces(tf.gather(pieces.ids, kept[:-1]), lengths, splits)
-
-    def _spell_unknown(self, pieces: models.Pieces, chars: tf.Tensor) -> models.Pieces:
-        """Gives an unknown character a token for each byte. The last one covers the character."""
-        at = indexing.positions((pieces.ids == self.unknown_id) & (pieces.lengths == 1))
-        unknown = tf.gather(chars, tf.gather(indexing.splits_of(pieces.lengths), at))
-        spelled, counts = texts.utf8_bytes(unknown)
-        index, _ = indexing.splice(tf.size(pieces.ids), at, tf.ones_like(at), counts)
-        ids = tf.concat([pieces.ids, tf.gather(self._byte_ids, spelled)], 0)
-        last = indexing.put(tf.zeros_like(spelled), tf.cumsum(counts) - 1, tf.ones_like(counts))
-        lengths = tf.concat([pieces.lengths, last], 0)
-        growth = tf.gather(indexing.splits_of(counts - 1), tf.searchsorted(at, pieces.splits))
-        return models.Pieces(
-            tf.gather(ids, index), tf.gather(lengths, index), pieces.splits + growth
-        )
 
 
 def _read_entries(model: JsonObject) -> list[list]:

@@ -43,12 +43,20 @@ class CharMap:
 
     def apply(self, text: texts.Text, rules: tf.Tensor) -> texts.Text:
         at = indexing.positions(rules > 0)
-        rules, splits = tf.gather(rules, at), tf.constant(self._splits)
+        chars, splits = self._spell(tf.gather(text.chars, at), tf.gather(rules, at))
+        return text.splice(at, tf.ones_like(at), chars, indexing.lengths_of(splits))
+
+    def spell(self, chars: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """What the characters become, and the splits between them."""
+        return self._spell(chars, texts.look_up(self.table, chars))
+
+    def _spell(self, old: tf.Tensor, rules: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        splits = tf.constant(self._splits)
         starts = tf.gather(splits, rules)
         lengths = tf.gather(splits, rules + 1) - starts
-        chars = tf.gather(self._chars, indexing.ranges(starts, lengths)[0])
-        old = indexing.repeat(tf.gather(text.chars, at), lengths)
-        return text.splice(at, tf.ones_like(at), tf.where(chars == ord(_SELF), old, chars), lengths)
+        index, splits = indexing.ranges(starts, lengths)
+        chars = tf.gather(self._chars, index)
+        return tf.where(chars == ord(_SELF), indexing.repeat(old, lengths), chars), splits
 
 
 def chain(*mappings: Mapping) -> Mapping:
@@ -75,6 +83,11 @@ def decomposition(compatible: bool) -> Mapping:
     return {
         code: unicodedata.normalize("NFKD" if compatible else "NFD", chr(code)) for code in codes
     }
+
+
+def nmt() -> Mapping:
+    spaces = "9-A C-D 1680 200B-200F 2028-2029 2581 FEFF FFFD"
+    return constant("1-8 B E-1F 7F 8F 9F", "") | constant(spaces, " ")
 
 
 @functools.cache

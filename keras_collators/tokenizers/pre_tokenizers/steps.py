@@ -4,10 +4,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_collators.tokenizers.loading.json_object import JsonObject
-from keras_collators.tokenizers.normalizers.steps import Step
+from keras_collators.tokenizers.pre_tokenizers import split as delimiters
 from keras_collators.tokenizers.text import indexing
 from keras_collators.tokenizers.text import stream as texts
 from keras_collators.tokenizers.text import unicode_classes as classes
+from keras_collators.tokenizers.text.stream import Step
 
 _OTHER, _LETTER, _NUMBER, _ALONE, _SPACE = range(5)
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
@@ -52,10 +53,9 @@ def _step(component: JsonObject) -> Step:
             alone = component.get("individual_digits", bool)
             return _split({classes.DIGITS: _ALONE if alone else _NUMBER})
         case "Punctuation":
-            behavior = component.get("behavior", str, "Isolated")
-            if behavior not in ("Isolated", "Contiguous"):
-                component.raise_unsupported(f"with behavior={behavior[:60]!r}")
-            return _split({classes.PUNCTUATION: _ALONE if behavior == "Isolated" else _LETTER})
+            return _punctuation(delimiters.read_behavior(component, "Isolated"))
+        case "Split":
+            return delimiters.build(component)
         case "Metaspace":
             return _metaspace(component)
         case "ByteLevel":
@@ -74,6 +74,16 @@ def _split(kinds: dict[str, int]) -> Step:
         return text.select(indexing.positions(kind != _SPACE)) if _SPACE in kinds.values() else text
 
     return split
+
+
+def _punctuation(behavior: str) -> Step:
+    table = texts.kinds_table({classes.PUNCTUATION: 1})
+
+    def punctuation(text: texts.Text) -> texts.Text:
+        at = indexing.positions(texts.look_up(table, text.chars) == 1)
+        return delimiters.cut(text, at, at + 1, behavior)
+
+    return punctuation
 
 
 def _metaspace(component: JsonObject) -> Step:

@@ -41,8 +41,20 @@ def repeat(values: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.bitwise.right_shift(counted, 32), tf.int32)
 
 
+def search(ascending: tf.Tensor, values: tf.Tensor, side: str = "left") -> tf.Tensor:
+    """`tf.searchsorted` for vectors, in fewer ops."""
+    op = tf.raw_ops.LowerBound if side == "left" else tf.raw_ops.UpperBound
+    found = op(sorted_inputs=tf.expand_dims(ascending, 0), values=tf.expand_dims(values, 0))
+    return tf.reshape(found, [-1])
+
+
+def flags(at: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """`size` flags that are true `at` these positions: the inverse of `positions`."""
+    return tf.math.unsorted_segment_sum(tf.ones_like(at), at, size) > 0
+
+
 def put(values: tf.Tensor, at: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
-    return tf.tensor_scatter_nd_update(values, at[:, None], updates)
+    return tf.tensor_scatter_nd_update(values, tf.expand_dims(at, 1), updates)
 
 
 def splice(
@@ -59,3 +71,9 @@ def splice(
     lengths = tf.stack([kept_lengths, tf.concat([added, [0]], 0)], 1)
     index, splits = ranges(tf.reshape(starts, [-1]), tf.reshape(lengths, [-1]))
     return index, splits[1:-2:2]
+
+
+def runs_of(flags: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Where runs of true flags start and end. The last flag must be false."""
+    edges = positions(flags != previous(flags, False))
+    return edges[::2], edges[1::2]

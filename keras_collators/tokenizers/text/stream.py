@@ -5,7 +5,7 @@ step matches or changes them, so rows and the stretches between added tokens sta
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,10 @@ class Text(NamedTuple):
         """True for each marker, and for the first character of each stretch between markers."""
         markers = self.markers
         return markers | indexing.previous(markers, True)
+
+    def spans_of(self, first: tf.Tensor, last: tf.Tensor) -> tf.Tensor:
+        """Where the characters from each `first` to its `last` stood."""
+        return tf.stack([tf.gather(self.spans, first)[:, 0], tf.gather(self.spans, last)[:, 1]], 1)
 
     def select(self, at: tf.Tensor) -> "Text":
         return Text(*(tf.gather(values, at) for values in self))
@@ -69,9 +73,12 @@ class Text(NamedTuple):
         return self.splice(at, removed, chars, tf.fill(tf.shape(at), len(content)), spans)
 
 
+Step = Callable[[Text], Text]
+
+
 def read(strings: tf.Tensor) -> Text:
     """Decodes a vector of strings. Invalid UTF-8 becomes U+FFFD."""
-    chars, splits = decode(strings + " ")
+    chars, splits = decode(tf.strings.join([strings, " "]))
     chars = indexing.put(chars, splits[1:] - 1, tf.fill(tf.shape(strings), ROW_END))
     starts, _ = indexing.ranges(tf.zeros_like(splits[1:]), indexing.lengths_of(splits))
     return Text(chars, tf.stack([starts, starts + 1], 1), tf.zeros_like(chars, tf.bool))
@@ -133,7 +140,7 @@ def members(ranges: str) -> np.ndarray:
 
 def kinds_table(kinds: Mapping[str, int]) -> np.ndarray:
     """A table for `look_up` that gives each class its number, and other characters 0."""
-    table = np.zeros(max(members(ranges)[-1] for ranges in kinds) + 2, np.uint8)
+    table = np.zeros(max(members(ranges).max() for ranges in kinds) + 2, np.uint8)
     for ranges, kind in kinds.items():
         table[members(ranges)] = kind
     return table

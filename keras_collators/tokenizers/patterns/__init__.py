@@ -1,0 +1,1 @@
+"""Runs the regular expressions of a tokenizer.json, written for Oniguruma, on RE2."""

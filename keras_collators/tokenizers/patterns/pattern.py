@@ -1,0 +1,146 @@
+"""Finds a pattern's matches in the graph.
+
+RE2 has no look-around, and other Unicode tables than Oniguruma. So it never sees the text: each
+character becomes one ASCII symbol, which tells all that the pattern asks of it and its neighbours.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.patterns import char_sets, linearity, lowering, parser, tree
+from keras_collators.tokenizers.patterns.char_sets import ANYTHING, EDGE
+from keras_collators.tokenizers.patterns.tree import Char, Node
+from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text import stream as texts
+
+MAX_PATTERN_LENGTH = 8192
+_MAX_SYMBOLS = 128
+_MAX_CONTEXTS = 64
+_FENCE = b"\xff"
+
+
+class Pattern:
+    """The `pattern` of a Split or Replace step: a `String` or a `Regex`."""
+
+    def __init__(self, step: JsonObject) -> None:
+        field = step.child("pattern")
+        self.string = field.get("String", str, None)
+        source = field.get("Regex", str) if self.string is None else self.string
+        shown = f"the pattern {source[:200]!r}, which has"
+        try:
+            if len(source) > MAX_PATTERN_LENGTH:
+                raise tree.Unsupported(f"more than the limit of {MAX_PATTERN_LENGTH} characters")
+            if self.string and len(self.string) == 1:
+                return
+            node = parser.parse(source if self.string is None else texts.literal(source))
+            self._compile(lowering.lower(node))
+        except tree.Unsupported as error:
+            step.raise_unsupported(f"with {shown} {error}")
+        except tree.Malformed as error:
+            step.raise_invalid(f"has {shown} {error}")
+
+    def _compile(self, node: Node) -> None:
+        atoms = list(dict.fromkeys(_atoms(node)))
+        self._classes, examples = _classify({s for a in atoms for s in vars(a).values()})
+        self._looks_behind = any(atom.before != ANYTHING for atom in atoms)
+        self._looks_ahead = any(atom.after != ANYTHING for atom in atoms)
+        self._symbols, accepted = _name_symbols(atoms, examples)
+        self._edge = int(np.argmax(examples))
+        if self._symbols.size == len(examples):  # With no context, a class is a symbol.
+            accepted = accepted[:, self._symbols.reshape(-1)]
+            self._symbols = np.arange(len(examples)).reshape(self._symbols.shape)
+        symbols_of = dict(zip(atoms, accepted, strict=True))
+        linearity.check(node, symbols_of, _successors(self._symbols))
+        self._regex = _spell(node, symbols_of)
+
+    def find(self, chars: tf.Tensor, part_starts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Where the matches start and end. Each part is searched as a text of its own."""
+        if self.string and len(self.string) == 1:
+            starts = indexing.positions(chars == ord(self.string))
+            return starts, starts + 1
+        edge, count = self._edge, self._symbols.shape[1]
+        keys = classes = tf.where(chars >= EDGE, edge, texts.look_up(self._classes, chars))
+        if self._looks_behind:
+            keys += count * tf.where(part_starts, edge, indexing.previous(classes, edge))
+        if self._looks_ahead:
+            keys = keys * count + indexing.following(tf.where(part_starts, edge, classes), edge)
+        if self._symbols.size > count:
+            keys = tf.gather(self._symbols.reshape(-1), keys)
+        parts = texts.encode(keys, texts.splits_at(part_starts))
+        fenced = tf.strings.regex_replace(parts, self._regex, _FENCE + rb"\0" + _FENCE)
+        fences = indexing.positions(tf.io.decode_raw(tf.strings.reduce_join(fenced), tf.int8) < 0)
+        starts, ends = tf.unstack(tf.reshape(fences - tf.range(tf.size(fences)), [-1, 2]), axis=1)
+        return starts, ends
+
+
+def _atoms(node: Node) -> Iterator[Char]:
+    if isinstance(node, Char):
+        yield node
+    for child in tree.children(node):
+        yield from _atoms(child)
+
+
+def _classify(sets: set[char_sets.CharSet]) -> tuple[np.ndarray, np.ndarray]:
+    """Groups the code points that no set tells apart: the class of each, and a member of each."""
+    ordered = [char_sets.TEXT, *sorted(sets)]
+    starts = np.unique([0, *(flip for chars in ordered for flip in chars if flip <= EDGE)])
+    memberships = np.packbits([char_sets.contains(chars, starts) for chars in ordered], 0).T
+    _, first, classes = np.unique(memberships, return_index=True, return_inverse=True, axis=0)
+    if len(first) > _MAX_SYMBOLS:
+        raise tree.Unsupported(f"more than {_MAX_SYMBOLS} kinds of character")
+    # The last start is EDGE, and the table's last entry stands for everything up to it.
+    sizes = np.diff(starts[:-1], append=starts[-2] + 1)
+    table = np.repeat(classes.reshape(-1)[:-1].astype(np.uint8), sizes)
+    return table, starts[first]
+
+
+def _name_symbols(atoms: list[Char], examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The symbol for each class before, own class and class after; and which each atom accepts.
+
+    An axis that no atom asks about has size 1.
+    """
+    fits, axes = [], []
+    for field in ("before", "after"):
+        fit = np.array([char_sets.contains(getattr(atom, field), examples) for atom in atoms])
+        distinct, which = np.unique(fit, return_inverse=True, axis=1)
+        asked = any(getattr(atom, field) != ANYTHING for atom in atoms)
+        fits.append(distinct)
+        axes.append(which.reshape(-1) if asked else np.zeros(1, int))
+    before, after = fits
+    if before.shape[1] * after.shape[1] > _MAX_CONTEXTS:
+        raise tree.Unsupported(f"more than {_MAX_CONTEXTS} kinds of context to look around for")
+    own = np.array([char_sets.contains(atom.chars, examples) & (examples < EDGE) for atom in atoms])
+    truth = before[:, :, None, None] & own[:, None, :, None] & after[:, None, None, :]
+    accepted, symbols = np.unique(truth.reshape(len(atoms), -1), return_inverse=True, axis=1)
+    if accepted.shape[1] > _MAX_SYMBOLS:
+        raise tree.Unsupported(f"more than {_MAX_SYMBOLS} kinds of character")
+    symbols = symbols.reshape(truth.shape[1:]).astype(np.int32)
+    return symbols[axes[0]][:, :, axes[1]], accepted
+
+
+def _successors(symbols: np.ndarray) -> list[tuple[int, ...]]:
+    """For each symbol, those that a text can have next."""
+    count = symbols.shape[1]
+    before, own, after = np.indices([count] * 3, sparse=True)
+    first, second = np.zeros([2, count, count, symbols.max() + 1], np.float32)
+    first[own, after, symbols] = second[before, own, symbols] = 1
+    return [
+        tuple(np.flatnonzero(row).tolist()) for row in np.tensordot(first, second, [[0, 1]] * 2)
+    ]
+
+
+def _spell(node: Node, symbols_of: dict[Char, np.ndarray]) -> str:
+    """The pattern in RE2's syntax, over symbols."""
+    parts = [_spell(child, symbols_of) for child in tree.children(node)]
+    match node:
+        case Char():
+            listed = "".join(f"\\x{symbol:02X}" for symbol in np.flatnonzero(symbols_of[node]))
+            return f"[{listed}]" if listed else r"\x{80}"
+        case tree.Choice():
+            return f"(?:{'|'.join(parts)})"
+        case tree.Repeat(_, low, high, lazy):
+            return f"(?:{parts[0]}){{{low},{high or ''}}}" + "?" * lazy
+    return "".join(parts)

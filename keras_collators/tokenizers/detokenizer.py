@@ -7,11 +7,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
 from keras_collators.features import conversion
 from keras_collators.ops import checks, stripping
-from keras_collators.tokenizers.decoders import steps as decoders
 from keras_collators.tokenizers.decoders import vocabulary
+from keras_collators.tokenizers.decoders.steps import Decoder
 from keras_collators.tokenizers.loading.json_object import MAX_PIECES, JsonObject
 
 _IGNORED_LABEL = -100
@@ -39,12 +40,7 @@ class Detokenizer(TensorLayer):
     def __init__(self, tokenizer: Any, *, skip_special_tokens: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.supports_jit = False
-        if not isinstance(skip_special_tokens, bool):
-            raise ValueError(
-                "Detokenizer: `skip_special_tokens` must be True or False, not "
-                f"{skip_special_tokens!r}."
-            )
-        self.skip_special_tokens = skip_special_tokens
+        self.skip_special_tokens = Arguments(self).flag("skip_special_tokens", skip_special_tokens)
         is_config = isinstance(tokenizer, str) and tokenizer.startswith("{")
         self._description = tokenizer if is_config else vocabulary.describe(tokenizer)
 
@@ -61,10 +57,8 @@ class Detokenizer(TensorLayer):
         self._vocab_size = len(pieces)
         # A vocabulary may skip ids. The last entry stands for all that are out of range.
         self._has_piece = np.array([*map(bool, pieces), False])
-        # Each piece as it reads inside a row, and then each as it reads at the start of one.
-        later, first = (decoders.spell(description, pieces, added, at) for at in (False, True))
-        with tf.init_scope():
-            self._spellings = tf.constant(later + first)
+        with tf.init_scope(), tf.device("CPU:0"):
+            self._decoder = Decoder(description, pieces, added)
 
     def _to_tensors(self, inputs: Any) -> Any:
         if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
@@ -104,11 +98,8 @@ class Detokenizer(TensorLayer):
             "tokenizer that made them, or remove them with StripTokens."
         )
         with tf.control_dependencies(checks.require(tf.size(outside) == 0, message, outside[:8])):
-            rows = tf.ragged.row_splits_to_segment_ids(splits)
-            is_first = rows != tf.concat([[-1], rows], 0)[:-1]
-            pieces = tf.gather(self._spellings, tf.where(is_first, ids + self._vocab_size, ids))
-        joined = tf.strings.unsorted_segment_join(pieces, rows, tf.size(splits) - 1)
-        return tf.strings.unicode_transcode(joined, "UTF-8", "UTF-8")
+            ids = tf.identity(ids)
+        return self._decoder(ids, tf.ragged.row_splits_to_segment_ids(splits), tf.size(splits) - 1)
 
     def get_config(self) -> dict[str, Any]:
         own = {"tokenizer": self._description, "skip_special_tokens": self.skip_special_tokens}

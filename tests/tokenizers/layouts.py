@@ -73,7 +73,7 @@ STRIP_FIRST = kind("Strip", content=" ", start=1, stop=0)
 
 
 def _every_way(vocabulary):
-    """Each way to cut each piece in two, by id, as converted SentencePiece and tiktoken files have."""
+    """Each way to cut each piece in two, as converted SentencePiece and tiktoken files list."""
     cuts = ([piece[:n], piece[n:]] for piece in vocabulary for n in range(1, len(piece)))
     return [pair for pair in cuts if pair[0] in vocabulary and pair[1] in vocabulary]
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import sentencepiece
 import tensorflow as tf
+import tokenizers
 
 import keras_collators as kc
-from tests.tokenizers import samples, small
+from tests.tokenizers import layouts, samples, small
 
 DETOKENIZER = kc.Detokenizer(kc.Tokenizer.from_vocabulary(small.PIECES))
 ROWS, TEXTS = [[5, 4, 6, 0], [-100, 4, 0, 0], [2, 8, 9, 3]], ["playing", "", "[CLS] the ball [SEP]"]
@@ -103,3 +104,46 @@ def test_keras_hub_t5_with_its_sentinels():
     peer = sentencepiece.SentencePieceProcessor(model_proto=model)
     ids = [*peer.encode("the value"), len(peer) + 99, -100, 0]
     assert kc.Detokenizer(keras_hub.models.T5Tokenizer(model))(ids) == "the value<extra_id_0>"
+
+
+CHAINS = {
+    "Llama 2": {},
+    "Gemma": {},
+    "Mistral": layouts.decoders(
+        layouts.kind("ByteFallback"),
+        layouts.kind("WordPiece", prefix="▁", cleanup=True),
+        layouts.kind("Strip", content="e", start=2, stop=0),
+        layouts.kind("Fuse"),
+        layouts.replace("\\1", Regex=r"\s+(?=\p{Lu})"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_of_decoders(name):
+    definition = json.dumps(json.loads(layouts.definition(name)) | CHAINS[name])
+    peer, rng = tokenizers.Tokenizer.from_str(definition), random.Random(0)
+    encoded = peer.encode_batch(samples.ODD[:20] + samples.dense_texts(200, 0), False, False)
+    rows = [row.ids for row in encoded]
+    rows += [row[rng.randrange(4) : rng.randrange(20)] for row in rows]  # with half characters
+    expected = peer.decode_batch(rows, skip_special_tokens=False)
+    assert any("\ufffd" in text for text in expected)
+    assert strings(kc.Detokenizer(kc.Tokenizer(definition))(rows)) == expected
+
+
+@pytest.mark.parametrize("family", ["Gemma", "Llama"])
+def test_keras_hub_keeps_indentation_and_whole_characters(family):
+    model = small.sentencepiece_model(
+        model_type="bpe",
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        add_dummy_prefix=family == "Llama",
+        remove_extra_whitespaces=False,
+        **({"pad_id": 3, "bos_piece": "<bos>", "eos_piece": "<eos>"} if family == "Gemma" else {}),
+    )
+    tokenizer = getattr(keras_hub.models, f"{family}Tokenizer")(model)
+    peer = sentencepiece.SentencePieceProcessor(model_proto=model)
+    rows = peer.encode(["  x = 1", "x", "", " ", "\tif 今天:\n    🫠\0"])
+    rows += [rows[-1][:n] for n in range(20)] + [rows[-1][n:] for n in range(20)]
+    found = strings(kc.Detokenizer(tokenizer)(rows))
+    assert found == list(tokenizer.detokenize(rows)) and found[0] == "  x = 1"

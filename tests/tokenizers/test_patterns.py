@@ -120,9 +120,57 @@ def test_any_other_is_refused_by_name(pattern):
         kc.Tokenizer(small.definition("bpe", **splitters(split(Regex=pattern))))
 
 
-ATOMS = r"a a b b s \x20 . \s \S \w \W \d [ab] [^a] [^\s\p{L}] \p{Ll} [[:alpha:]] (?i:k)".split()
-ASSERTIONS = r"^ $ \A \z \b \B (?!a) (?=\s) (?!\S) (?<=a) (?<!\w) (?=b|$)".split()
-COUNTS = [""] * 10 + "? * + + ?? *? +? ?+ *+ ++ {2} {1,2} {2,} {1,3}? {1,2}+".split()
+ATOMS = [
+    r"a",
+    r"a",
+    r"b",
+    r"b",
+    r"s",
+    r"\x20",
+    r".",
+    r"\s",
+    r"\S",
+    r"\w",
+    r"\W",
+    r"\d",
+    r"[ab]",
+    r"[^a]",
+    r"[^\s\p{L}]",
+    r"\p{Ll}",
+    r"[[:alpha:]]",
+    r"(?i:k)",
+]
+ASSERTIONS = [
+    r"^",
+    r"$",
+    r"\A",
+    r"\z",
+    r"\b",
+    r"\B",
+    r"(?!a)",
+    r"(?=\s)",
+    r"(?!\S)",
+    r"(?<=a)",
+    r"(?<!\w)",
+    r"(?=b|$)",
+]
+COUNTS = [""] * 10 + [
+    "?",
+    "*",
+    "+",
+    "+",
+    "??",
+    "*?",
+    "+?",
+    "?+",
+    "*+",
+    "++",
+    "{2}",
+    "{1,2}",
+    "{2,}",
+    "{1,3}?",
+    "{1,2}+",
+]
 
 
 def random_pattern(rng, depth=0):

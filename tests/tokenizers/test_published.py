@@ -18,14 +18,11 @@ def full(model):
 
 
 def loses_offsets(model, text):
-    """`tokenizers` shifts offsets after a character that it drops or merges with its marks."""
+    """`tokenizers` shifts offsets after a character that its model drops."""
     peer = hub.peer(model)
     if model == "smollm2":
         pieces = "".join(word for word, _ in peer.pre_tokenizer.pre_tokenize_str(text))
         return any(peer.token_to_id(letter) is None for letter in pieces)
-    if model in ("t5", "xlm-roberta", "albert"):
-        normalize = peer.normalizer.normalize_str
-        return not all(map(normalize, text)) or normalize(text) != "".join(map(normalize, text))
     return False
 
 

@@ -1,13 +1,23 @@
-"""What each id spells, by the decoder that a tokenizer declares."""
+"""The decoders that a tokenizer can declare. Each rewrites tokens one by one, or joins them."""
 
-import re
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 
+import tensorflow as tf
+
+from keras_collators.tokenizers.decoders import joining
 from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.normalizers import replace
 from keras_collators.tokenizers.pre_tokenizers import steps as pre_tokenizers
+from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text import stream as texts
 
+# From tokens, and whether each is the first of its row, to new tokens.
+Rewrite = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+_MAX_GROWTH = 16
+_MAX_STRIPPED = 1000
 _BYTE_OF = {chr(letter): byte for byte, letter in enumerate(pre_tokenizers.BYTE_LETTERS)}
-_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CLEANUP = [
     *((" " + end, end) for end in ".?!,"),
     (" ' ", "'"),
@@ -18,46 +28,99 @@ _CLEANUP = [
 ]
 
 
-def spell(
-    definition: JsonObject, pieces: Sequence[str], added: Collection[int], first: bool
-) -> list[bytes]:
-    """The bytes of each piece, as the `first` of a row or as a later one."""
-    steps = definition.steps("decoder", "decoders")
-    if not steps:
-        return [(piece if first else " " + piece).encode() for piece in pieces]
-    kinds = [step.kind for step in steps]
-    for step in steps:
-        if step.kind != "ByteFallback" and kinds not in ([step.kind], ["ByteFallback", step.kind]):
-            step.raise_unsupported("in a sequence of decoders")
-    spelled = _spell_with(steps[-1], pieces, added, first)
-    if kinds[0] == "ByteFallback":
-        for index, piece in enumerate(pieces):
-            if match := _BYTE_PIECE.fullmatch(piece):
-                spelled[index] = bytes.fromhex(match[1])
-    return spelled
+class Decoder:
+    """The steps ahead of the first that joins tokens are applied to the vocabulary, once."""
+
+    def __init__(
+        self, definition: JsonObject, pieces: Sequence[str], added: Collection[int]
+    ) -> None:
+        steps = definition.steps("decoder", "decoders")
+        if math.prod(len(step.get("content", str, "")) or 1 for step in steps) > _MAX_GROWTH:
+            steps[-1].raise_invalid(
+                f"may make a text over the limit of {_MAX_GROWTH} times as long"
+            )
+        spelled: Sequence[str | bytes] = pieces
+        if steps and steps[0].kind == "ByteLevel":
+            spelled = [p if i in added else _from_letters(p) for i, p in enumerate(pieces)]
+            steps[0] = JsonObject(steps[0].name, {"type": "Fuse"})
+        built = [_build(step) for step in steps] or [_spaced]
+
+        # Each piece as it reads inside a row, and then each as it reads at the start of one.
+        self._size = len(pieces)
+        self._spellings = tf.tile(tf.constant(spelled, tf.string), [2])
+        while built and not isinstance(built[0], joining.Join):
+            self._spellings = built[0](self._spellings, tf.range(2 * self._size) >= self._size)
+            del built[0]
+        self._steps = built
+
+    def __call__(self, ids: tf.Tensor, rows: tf.Tensor, row_count: tf.Tensor) -> tf.Tensor:
+        """The text of each row. `rows` tells which row each id is in."""
+        tokens = tf.gather(self._spellings, tf.where(_firsts(rows), ids + self._size, ids))
+        for step in self._steps:
+            if isinstance(step, joining.Join):
+                tokens, rows = step(tokens, rows)
+            else:
+                tokens = step(tokens, _firsts(rows))
+        return tf.strings.unsorted_segment_join(tokens, rows, row_count)
 
 
-def _spell_with(
-    step: JsonObject, pieces: Sequence[str], added: Collection[int], first: bool
-) -> list[bytes]:
+def _firsts(rows: tf.Tensor) -> tf.Tensor:
+    return rows != indexing.previous(rows, -1)
+
+
+def _build(step: JsonObject) -> Rewrite | joining.Join:
     match step.kind:
+        case "Fuse":
+            return joining.Fuse()
+        case "ByteFallback":
+            return joining.ByteFallback(step.get("keep_valid_characters", bool, False))
         case "WordPiece":
-            prefix = step.get("prefix", str)
-            if not first:
-                pieces = [p[len(prefix) :] if p.startswith(prefix) else " " + p for p in pieces]
-            for old, new in _CLEANUP if step.get("cleanup", bool) else ():
-                pieces = [piece.replace(old, new) for piece in pieces]
-            return [piece.encode() for piece in pieces]
+            return _wordpiece(step.get("prefix", str), step.get("cleanup", bool))
         case "Metaspace":
             mark = pre_tokenizers.space_mark(step)
-            blank = "" if first and pre_tokenizers.prepend_scheme(step) != "never" else " "
-            return [piece.replace(mark, blank).encode() for piece in pieces]
+            at_start = " " if pre_tokenizers.prepend_scheme(step) == "never" else ""
+            return lambda tokens, first: tf.where(
+                first, _swap(tokens, mark, at_start), _swap(tokens, mark, " ")
+            )
+        case "Replace":
+            replaced = replace.build(step)
+            return lambda tokens, _: texts.write(replaced(texts.read(tokens)))
+        case "Strip":
+            return _strip(step)
         case "ByteLevel":
-            return [
-                piece.encode() if index in added else _from_letters(piece)
-                for index, piece in enumerate(pieces)
-            ]
+            step.raise_unsupported("after another decoder")
     return step.raise_unsupported()
+
+
+def _spaced(tokens: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
+    return tf.where(first, tokens, tf.strings.join([" ", tokens]))
+
+
+def _wordpiece(prefix: str, cleanup: bool) -> Rewrite:
+    def wordpiece(tokens: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
+        later = tf.strings.regex_replace(_spaced(tokens, False), f"^ {texts.literal(prefix)}", "")
+        tokens = tf.where(first, tokens, later)
+        for old, new in _CLEANUP if cleanup else ():
+            tokens = _swap(tokens, old, new)
+        return tokens
+
+    return wordpiece
+
+
+def _strip(step: JsonObject) -> Rewrite:
+    content = step.get("content", str)
+    if len(content) != 1:
+        step.raise_invalid(f"needs one character as `content`, and has {content[:60]!r}")
+    start, stop = (step.index(key, _MAX_STRIPPED + 1) for key in ("start", "stop"))
+    char = texts.literal(content)
+    pattern = "|".join(
+        [f"^{char}{{1,{start}}}"] * (start > 0) + [f"{char}{{1,{stop}}}$"] * (stop > 0)
+    )
+    return lambda tokens, _: tf.strings.regex_replace(tokens, pattern, "")
+
+
+def _swap(tokens: tf.Tensor, old: str, new: str) -> tf.Tensor:
+    return tf.strings.regex_replace(tokens, texts.literal(old), new)
 
 
 def _from_letters(piece: str) -> bytes:

@@ -46,15 +46,16 @@ class CharMap:
         chars, splits = self._spell(tf.gather(text.chars, at), tf.gather(rules, at))
         return text.splice(at, tf.ones_like(at), chars, indexing.lengths_of(splits))
 
+    def lengths(self, rules: tf.Tensor) -> tf.Tensor:
+        return tf.gather(np.diff(self._splits), rules)
+
     def spell(self, chars: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """What the characters become, and the splits between them."""
         return self._spell(chars, texts.look_up(self.table, chars))
 
     def _spell(self, old: tf.Tensor, rules: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        splits = tf.constant(self._splits)
-        starts = tf.gather(splits, rules)
-        lengths = tf.gather(splits, rules + 1) - starts
-        index, splits = indexing.ranges(starts, lengths)
+        lengths = self.lengths(rules)
+        index, splits = indexing.ranges(tf.gather(self._splits, rules), lengths)
         chars = tf.gather(self._chars, index)
         return tf.where(chars == ord(_SELF), indexing.repeat(old, lengths), chars), splits
 
@@ -145,11 +146,13 @@ class Precompiled:
         short = tf.reduce_sum(texts.utf8_lengths(chars) * inside, 1) < 6
         replaced = indexing.positions(short & (whole > 0))
         heads = tf.gather(heads, replaced)
-        dropped, _ = indexing.ranges(heads + 1, tf.gather(tf.reduce_sum(tails, 1), replaced))
+        tails = tf.gather(tf.reduce_sum(tails, 1), replaced)
+        dropped, _ = indexing.ranges(heads + 1, tails)
         rules = indexing.put(rules, heads, tf.gather(whole, replaced))
-        return self._map.apply(
-            text, indexing.put(rules, dropped, tf.fill(tf.shape(dropped), _DELETE))
-        )
+        rules = indexing.put(rules, dropped, tf.fill(tf.shape(dropped), _DELETE))
+        sizes = indexing.put(tf.ones_like(rules), heads, tails + 1)
+        sources = _aligned(text, sizes, self._map.lengths(rules))
+        return self._map.apply(text, rules)._replace(spans=tf.gather(text.spans, sources))
 
     def _continues_grapheme(self, chars: tf.Tensor) -> tf.Tensor:
         kinds = tf.where(chars >= texts.ROW_END, _CONTROL, texts.look_up(self._kinds, chars))
@@ -161,6 +164,25 @@ class Precompiled:
     def _rule_for(self, chars: tf.Tensor) -> tf.Tensor:
         keys = tf.reduce_sum(tf.cast(chars, tf.int64) * [1, 2**21, 2**42][: chars.shape[1]], 1)
         return self._longer(keys)
+
+
+def _aligned(text: texts.Text, sizes: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    """Whose offsets `tokenizers` gives each new character, when `sizes` old ones become `lengths`.
+
+    They go out in order, and extra characters share the last. But an extra one takes those of a
+    deleted character after it, and it overlooks deletions at a text's start, which shift the rest.
+    """
+    places = tf.range(tf.size(sizes))
+    index, splits = indexing.ranges(places, lengths)
+    sources = tf.minimum(index, indexing.repeat(places + sizes - 1, lengths))
+    grown = indexing.positions(lengths > sizes)
+    deleted = tf.cast(tf.gather(lengths, grown + tf.gather(sizes, grown)) == 0, tf.int32)
+    last = tf.gather(splits, grown + 1) - 1
+    sources = indexing.put(sources, last, tf.gather(sources, last) + deleted)
+
+    stretches, kept = texts.splits_at(text.stretch_starts), indexing.positions(lengths > 0)
+    overlooked = tf.gather(kept, indexing.search(kept, stretches[:-1])) - stretches[:-1]
+    return sources - indexing.repeat(overlooked, indexing.lengths_of(tf.gather(splits, stretches)))
 
 
 def _pack(key: str) -> int:

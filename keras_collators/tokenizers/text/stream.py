@@ -84,6 +84,13 @@ def read(strings: tf.Tensor) -> Text:
     return Text(chars, tf.stack([starts, starts + 1], 1), tf.zeros_like(chars, tf.bool))
 
 
+def write(text: Text) -> tf.Tensor:
+    """The string of each row: the inverse of `read`."""
+    ends = indexing.positions(text.markers)
+    chars = tf.gather(text.chars, indexing.positions(~text.markers))
+    return encode(chars, tf.concat([[0], ends - tf.range(tf.size(ends))], 0))
+
+
 def decode(strings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     splits, chars = tf.raw_ops.UnicodeDecode(input=strings, input_encoding="UTF-8")
     return chars, tf.cast(splits, tf.int32)

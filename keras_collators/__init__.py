@@ -1,10 +1,11 @@
 """Keras 3 layers that turn text or ids into training batches, and ids back into text."""
 
-from keras_collators import data
+from keras_collators import data, ops, testing
 from keras_collators.export import export
 from keras_collators.inspection.show import show
 from keras_collators.layers import (
     CausalLMCollator,
+    Collator,
     FlatteningCollator,
     MaskedLMCollator,
     MultipleChoiceCollator,
@@ -12,6 +13,7 @@ from keras_collators.layers import (
     PaddingCollator,
     PermutationLMCollator,
     PreferenceCollator,
+    RandomCollator,
     SentenceOrderCollator,
     Seq2SeqCollator,
     SpanCorruptionCollator,
@@ -41,6 +43,7 @@ __version__ = "0.2.0.dev0"
 __all__ = [
     "CausalLMCollator",
     "ChatTokenizer",
+    "Collator",
     "DPOLoss",
     "DPOModel",
     "Detokenizer",
@@ -57,6 +60,7 @@ __all__ = [
     "PaddingCollator",
     "PermutationLMCollator",
     "PreferenceCollator",
+    "RandomCollator",
     "RewardAccuracy",
     "SentenceOrderCollator",
     "Seq2SeqCollator",
@@ -72,5 +76,7 @@ __all__ = [
     "drop_rows_without_targets",
     "export",
     "normalize_weights",
+    "ops",
     "show",
+    "testing",
 ]

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_collators.features import conversion
+from keras_collators.features import conversion, roles
 from keras_collators.ops import compilation
 
 
@@ -16,13 +16,16 @@ class TensorLayer(keras.layers.Layer):
     itself casts nothing to it.
     """
 
+    # How many inner axes of nested lists are ragged whatever their lengths.
+    ragged_rank = 1
+
     def __init__(self, *, dtype: Any = "int32", **kwargs: Any) -> None:
         kwargs["autocast"] = False
         super().__init__(dtype=dtype, **kwargs)
         self.built = True
 
     def _to_tensors(self, inputs: Any) -> Any:
-        return conversion.to_batch(inputs)
+        return conversion.to_batch(inputs, self.ragged_rank)
 
     # No control flow here depends on a tensor, and AutoGraph would add seconds to each trace.
     @tf.autograph.experimental.do_not_convert
@@ -42,14 +45,19 @@ class TensorLayer(keras.layers.Layer):
 
     def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
         tensors = {name: value for name, value in kwargs.items() if _is_symbolic(value)}
+        symbolic, results = inputs, []
 
         def call(inputs: Any, tensors: dict[str, Any]) -> Any:
-            return self.call(self._to_tensors(inputs), **{**kwargs, **tensors})
+            roles.copy_marks(symbolic, inputs)
+            results.append(self.call(self._to_tensors(inputs), **{**kwargs, **tensors}))
+            return results[-1]
 
         specs = keras.tree.map_structure(_to_spec, (inputs, tensors))
         with compilation.without_xla():
             traced = tf.function(call, autograph=False).get_concrete_function(*specs)
-        return tf.nest.map_structure(_to_symbolic, traced.structured_outputs)
+        outputs = tf.nest.map_structure(_to_symbolic, traced.structured_outputs)
+        roles.copy_marks(results[-1], outputs)
+        return outputs
 
 
 def _is_symbolic(value: Any) -> bool:

@@ -24,6 +24,7 @@ AT_THE_TOP = {
     "training": ABOVE,
     "inspection": {*ABOVE, "training"},
     "export": {*ABOVE, "training"},
+    "testing": {*ABOVE, "export"},
     "compat": {*BASICS, "tokenizers", "layers"},
     "__init__": {*ABOVE, "training", "inspection", "export", "testing"},
 }

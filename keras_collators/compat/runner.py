@@ -8,8 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_collators.compat.convention import Arrays, Columns
-from keras_collators.features import conversion
-from keras_collators.layers import _features
+from keras_collators.features import conversion, table
 from keras_collators.layers.collator import Collator
 from keras_collators.ops import compilation
 
@@ -62,7 +61,7 @@ class ExampleRunner:
     ) -> bool:
         if name == "input_ids" or not splits:
             return name != "input_ids"
-        if name in _features.TOKEN_KEYS | _features.OWN_LENGTH_KEYS:
+        if name in table.KEYS and table.KEYS[name].role != "example" and name != "label_ids":
             return False
         like_ids = len(splits) >= len(ids_splits) and all(map(np.array_equal, splits, ids_splits))
         return not like_ids and all(np.ptp(np.diff(level)) == 0 for level in splits)

@@ -2,6 +2,8 @@
 
 import tensorflow as tf
 
+from keras_collators.ops import seeds
+
 
 def epoch_draws(function: str, seed: int | None) -> tf.data.Dataset:
     """Endless int64 draws: other ones in each epoch, and with a `seed` the same on a rerun."""
@@ -12,7 +14,4 @@ def epoch_draws(function: str, seed: int | None) -> tf.data.Dataset:
         except RuntimeError as error:
             if seed is not None or "determinism" not in str(error):
                 raise
-            raise ValueError(
-                f"{function} draws at random, and enable_op_determinism() is on, so it needs a "
-                "`seed`. Give it one, such as seed=0, or call keras.utils.set_random_seed first."
-            ) from None
+            raise seeds.needs_seed(function) from None

@@ -3,14 +3,13 @@
 import itertools
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_collators.features import table
-
-Feature: TypeAlias = tf.Tensor | tf.RaggedTensor
+from keras_collators.ops.rows import Feature
 
 _INT32 = np.iinfo(np.int32)
 
@@ -21,11 +20,7 @@ def to_batch(inputs: Any, ragged_rank: int = 1) -> dict[str, Feature]:
     The first `ragged_rank` inner axes of nested lists are ragged whatever their lengths.
     """
     columns = to_columns(inputs)
-    batch = {name: _to_feature(name, column, ragged_rank) for name, column in columns.items()}
-    for name in ("label", "label_ids", "labels"):
-        if name in batch and _is_list(columns[name]) and _is_label_vector(name, batch):
-            batch[name] = batch[name].to_tensor()
-    return batch
+    return {name: _to_feature(name, column, ragged_rank) for name, column in columns.items()}
 
 
 def _to_feature(name: str, column: Any, ragged_rank: int) -> Any:
@@ -170,15 +165,3 @@ def _is_absent(column: Any) -> bool:
     if _is_list(column):
         return len(column) > 0 and all(value is None for value in column)
     return column is None
-
-
-def _is_label_vector(name: str, batch: dict[str, Feature]) -> bool:
-    """Whether lists of labels are one vector per example, as in multi-label classification."""
-    labels, ids = batch[name], batch.get("input_ids")
-    if not isinstance(labels, tf.RaggedTensor) or not tf.executing_eagerly():
-        return False
-    if name == "labels" and not labels.dtype.is_floating:
-        return False
-    lengths = labels.row_lengths().numpy()
-    per_token = isinstance(ids, tf.RaggedTensor) and np.array_equal(lengths, ids.row_lengths())
-    return len(set(lengths)) == 1 and not per_token

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from keras_collators.features.conversion import Feature
 from keras_collators.ops import checks, padding, rows
+from keras_collators.ops.rows import Feature
 
 # A batch with one of these has several documents in a row. `position_ids` may or may not restart.
 PACKED_KEYS = ("document_ids", "seq_idx", "seq_lengths", "cu_seq_lens_q", "cu_seq_lens_k")
@@ -34,6 +34,35 @@ def document_ids(batch: Mapping[str, Feature]) -> tf.Tensor | None:
         starts = tf.equal(positions, tf.reduce_min(positions, axis=1, keepdims=True))
         return tf.where(real, rows.count_so_far(starts) + 1, 0)
     return None
+
+
+def are_marked(batch: Mapping[str, Feature]) -> bool:
+    """Whether a feature is there to say where documents begin."""
+    return (
+        "document_ids" in batch
+        or "seq_idx" in batch
+        or ("seq_lengths" in batch and batch["seq_lengths"].shape.rank == 2)
+        or any(name in batch for name in ("cu_seq_lens_q", "cu_seq_lens_k"))
+        or has_flat_offsets(batch)
+    )
+
+
+def restarts(position_ids: tf.RaggedTensor) -> tf.Tensor:
+    """Flags the tokens, past the first of their row, at which positions begin anew."""
+    positions = tf.cast(position_ids.values, tf.int32)
+    row, place = rows.locate(rows.splits(position_ids), rows.size(positions, 0))
+    lowest = tf.math.unsorted_segment_min(positions, row, rows.size(position_ids.row_splits, 0))
+    return tf.equal(positions, tf.gather(lowest, row)) & (place > 0)
+
+
+def recounted(seq_lengths: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
+    """`seq_lengths` after a cut, from padded `document_ids` that need not start at 1."""
+    if seq_lengths.shape.rank != 2:
+        return seq_lengths
+    numbers = tf.cast(numbers, tf.int32)
+    first = tf.reduce_min(tf.where(numbers > 0, numbers, tf.int32.max), axis=1, keepdims=True)
+    ones, count = tf.ones_like(numbers, seq_lengths.dtype), rows.size(seq_lengths, 1)
+    return rows.scatter(ones, tf.where(numbers > 0, numbers - first, -1), count)
 
 
 def listed_lengths(batch: Mapping[str, Feature]) -> tf.Tensor | None:
@@ -65,9 +94,7 @@ def from_lengths(lengths: tf.Tensor, inside: tf.RaggedTensor) -> tf.RaggedTensor
     total = rows.size(inside.values, 0)
     before, bounds = rows.running_total(inside.values), rows.running_total(lengths)
     row_bounds = tf.gather(before, rows.splits(inside))
-    starts = (
-        tf.math.unsorted_segment_max(tf.ones_like(bounds), tf.minimum(bounds, total), total + 1) > 0
-    )
+    starts = rows.flagged(tf.minimum(bounds, total), total + 1)
     checks.require(
         tf.reduce_all(tf.gather(starts, row_bounds)) & tf.equal(bounds[-1], row_bounds[-1]),
         "The documents that `seq_lengths` or the offsets list have {} tokens, and the rows {}. "

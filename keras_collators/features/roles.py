@@ -1,13 +1,13 @@
 """The role of a feature in a batch: declared, settled by an earlier layer, or known by name."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_collators.features import table
-from keras_collators.features.conversion import Feature
 from keras_collators.features.table import Role
+from keras_collators.ops.rows import Feature
 
 _ATTRIBUTE = "_keras_collators_reading"
 
@@ -45,6 +45,13 @@ def settled(name: str, feature: Feature) -> Reading | None:
     return reading if marked_name == name else None
 
 
+def copy_marks(source: Any, target: Any) -> None:
+    """Marks each leaf of `target` as the same leaf of `source` is marked."""
+    for old, new in zip(tf.nest.flatten(source), tf.nest.flatten(target), strict=True):
+        if hasattr(old, _ATTRIBUTE):
+            setattr(new, _ATTRIBUTE, getattr(old, _ATTRIBUTE))
+
+
 def role_of(
     name: str, batch: Mapping[str, Feature], features: Mapping[str, Role] | None = None
 ) -> Role:
@@ -63,7 +70,11 @@ def read(
     earlier = settled(name, feature)
     if name in declared:
         return (earlier or Reading(declared[name]))._replace(role=declared[name], guessed=False)
-    if earlier and not (earlier.guessed and name in expected):
+    # A decoder can take any row of tokens for its target.
+    if earlier and not (
+        (earlier.guessed and name in expected)
+        or (earlier.role == "token" and expected.get(name) == "target")
+    ):
         return earlier
     key, rank = table.KEYS.get(name), feature.shape.rank
     role = expected.get(name, key and key.role)
@@ -71,12 +82,14 @@ def read(
         return Reading(role)
     if rank is not None and rank < (key.rank or 0 if key and role == "token" else 2):
         return Reading("example")
-    if name in expected:
+    # A layer that takes even `label` for a sequence does so with floats too.
+    scores = name in table.LABEL_KEYS and feature.dtype.is_floating and "label" not in expected
+    if name in expected and not scores:
         return Reading(expected[name])
     if name in table.LABEL_KEYS:
         return _read_labels(name, batch)
-    if name == "loss_weights" and "labels" in batch:
-        follows = read("labels", batch, declared, expected).role == "target"
+    if name == "loss_weights" and (labels := table.label_key(batch)):
+        follows = read(labels, batch, declared, expected).role == "target"
         return Reading("target" if follows else "token")
     if role:
         return Reading(role)

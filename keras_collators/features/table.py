@@ -1,8 +1,11 @@
 """Every key that the package knows: its role, its pad value and its type."""
 
 import dataclasses
+import re
+from collections.abc import Collection, Mapping
 from typing import Literal, get_args
 
+from keras_collators.ops import labels
 from keras_collators.ops.labels import IGNORED
 
 Role = Literal["token", "target", "example", "position"]
@@ -30,7 +33,11 @@ def _keys(key: Key, names: str) -> dict[str, Key]:
     return dict.fromkeys(names.split(), key)
 
 
+# The layers' own: the cell that each token came from, and which packed rows lost a prompt.
+SOURCE, ORPHANED = "_source_cell", "_orphaned_rows"
+
 KEYS: dict[str, Key] = {
+    SOURCE: Key("token", -1),
     # Text. `roles.py` has the rules by which labels and their weights take other roles.
     "input_ids": Key("token", None, like_ids=True, rank=None),
     "labels": Key("token", IGNORED, like_ids=True),
@@ -51,7 +58,7 @@ KEYS: dict[str, Key] = {
     **_keys(
         Key("token"),
         "global_attention_mask mm_token_type_ids input_shape_ids input_pronunciation_ids "
-        "numeric_values numeric_values_scale",
+        "numeric_values numeric_values_scale prefix_mask",
     ),
     "decoder_input_ids": Key("target", None),
     "word_labels": Key("target", IGNORED),
@@ -64,9 +71,10 @@ KEYS: dict[str, Key] = {
         Key("position", IGNORED),
         "start_positions end_positions cls_index mc_token_ids mask_positions",
     ),
+    "chinese_ref": Key("target", -1),
     **_keys(
         Key("position", -1),
-        "chinese_ref entity_position_ids entity_start_positions entity_end_positions",
+        "entity_position_ids entity_start_positions entity_end_positions",
     ),
     **_keys(
         Key("example"),
@@ -105,13 +113,13 @@ KEYS: dict[str, Key] = {
 
 # In the order in which they claim the name `labels`.
 LABEL_KEYS = ("labels", "label", "label_ids")
+# Their role depends on the batch and the layer.
+VARYING_KEYS = (*LABEL_KEYS, "loss_weights")
 # Where the loss is limited to an answer.
-COMPLETION_KEYS = ("completion_mask", "assistant_masks")
+COMPLETION_KEYS = labels.COMPLETION_KEYS
 # These describe the columns of one batch, so moving its tokens makes them stale.
-LAYOUT_KEYS = (
-    *("offsets", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
-    *("perm_mask", "target_mapping"),
-)
+OFFSET_KEYS = ("offsets", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+SQUARE_KEYS = ("perm_mask", "target_mapping")
 
 # KerasHub's name for a feature, and the collators'.
 KERAS_HUB_NAMES = {
@@ -121,6 +129,7 @@ KERAS_HUB_NAMES = {
     "encoder_token_ids": "input_ids",
     "encoder_padding_mask": "attention_mask",
     "encoder_features": "input_features",
+    "encoder_input_values": "input_values",
     "decoder_token_ids": "decoder_input_ids",
     "decoder_padding_mask": "decoder_attention_mask",
 }
@@ -129,6 +138,30 @@ KERAS_HUB_NAMES = {
 def pad_values(pad_id: int) -> dict[str, int]:
     """The filler of each key for which it isn't 0."""
     return {name: pad_id if k.pad is None else k.pad for name, k in KEYS.items() if k.pad != 0}
+
+
+def checked_roles(
+    owner: str, roles: Mapping[str, Role] | None, argument: str = "features"
+) -> dict[str, Role]:
+    roles = {} if roles is None else roles
+    if not isinstance(roles, Mapping) or not all(
+        isinstance(name, str) and isinstance(role, str) and role in ROLES
+        for name, role in roles.items()
+    ):
+        listed = ", ".join(map(repr, ROLES))
+        raise ValueError(f"{owner}: `{argument}` maps names to one of {listed}, and got {roles!r}.")
+    return dict(roles)
+
+
+def label_key(names: Collection[str]) -> str | None:
+    """The name that a batch's labels go by."""
+    return next((name for name in LABEL_KEYS if name in names), None)
+
+
+def is_like_completion_mask(name: str) -> bool:
+    """Whether the name is one that other libraries give to a mask on the loss."""
+    kinds = "loss|assistant|completion|response|answer|prompt|label|target|train|action"
+    return name not in COMPLETION_KEYS and bool(re.fullmatch(rf"({kinds})\w*_masks?", name, re.I))
 
 
 def null_is_padding(name: str) -> bool:

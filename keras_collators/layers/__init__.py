@@ -1,6 +1,7 @@
 """The collators, a class a file."""
 
 from keras_collators.layers.causal_lm_collator import CausalLMCollator
+from keras_collators.layers.collator import Collator
 from keras_collators.layers.flattening_collator import FlatteningCollator
 from keras_collators.layers.masked_lm_collator import MaskedLMCollator
 from keras_collators.layers.multiple_choice_collator import MultipleChoiceCollator
@@ -8,6 +9,7 @@ from keras_collators.layers.packing_collator import PackingCollator
 from keras_collators.layers.padding_collator import PaddingCollator
 from keras_collators.layers.permutation_lm_collator import PermutationLMCollator
 from keras_collators.layers.preference_collator import PreferenceCollator
+from keras_collators.layers.random_collator import RandomCollator
 from keras_collators.layers.sentence_order_collator import SentenceOrderCollator
 from keras_collators.layers.seq2seq_collator import Seq2SeqCollator
 from keras_collators.layers.span_corruption_collator import SpanCorruptionCollator
@@ -16,6 +18,7 @@ from keras_collators.layers.token_classification_collator import TokenClassifica
 
 __all__ = [
     "CausalLMCollator",
+    "Collator",
     "FlatteningCollator",
     "MaskedLMCollator",
     "MultipleChoiceCollator",
@@ -23,6 +26,7 @@ __all__ = [
     "PaddingCollator",
     "PermutationLMCollator",
     "PreferenceCollator",
+    "RandomCollator",
     "SentenceOrderCollator",
     "Seq2SeqCollator",
     "SpanCorruptionCollator",

@@ -1,13 +1,13 @@
 """Next-token prediction."""
 
-from collections.abc import Mapping
-
 import keras
 import tensorflow as tf
 
-from keras_collators.features.conversion import Feature
-from keras_collators.layers import _features
-from keras_collators.layers.collator import Collator, Tensors
+from keras_collators.features import documents
+from keras_collators.features.batch import Batch
+from keras_collators.layers import joining
+from keras_collators.layers.collation import Outputs
+from keras_collators.layers.collator import Collator
 from keras_collators.ops import labels, rows
 
 
@@ -26,15 +26,17 @@ class CausalLMCollator(Collator):
     [[5, 6, 2], [7, 2, -100]]
     """
 
-    _token_labels = True
+    may_read = {"labels": "token"}
+    writes = {"labels": "token"}
+    next_token_labels = True
 
-    def _read(self, inputs: Mapping[str, Feature]) -> _features.Batch:
-        batch = super()._read(inputs)
-        _features.set_aside_example_labels(batch.others)
-        return batch
+    def prepare(self, batch: Batch) -> Outputs:
+        return joining.labels_before_cut(batch, self._layout, self.spec.bos_token_id)
 
-    def _derive(self, tokens: Tensors, real: tf.Tensor, seed: tf.Tensor | None) -> Tensors:
-        if "document_ids" in tokens:
-            documents = tokens["document_ids"]
-            real &= tf.equal(documents, rows.previous(documents, 0))
-        return {"labels": labels.causal(tokens, real)}
+    def transform(self, batch: Batch) -> Outputs:
+        real = batch.real
+        if (numbers := documents.document_ids(batch.tokens)) is not None:
+            follows = tf.equal(numbers, rows.previous(numbers, 0))
+            # Positions alone don't say that a row is packed, so its first label stays.
+            real &= follows if "document_ids" in batch else follows | (rows.count_so_far(real) == 1)
+        return {"labels": labels.causal(batch, real)}

@@ -1,38 +1,69 @@
 """The base of all collators."""
 
-import difflib
-import inspect
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
 
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
-from keras_collators.features.conversion import Feature
-from keras_collators.layers import _features
-from keras_collators.layers._features import Batch
-from keras_collators.ops import checks, compilation, padding, rows
+from keras_collators.features import structs, table
+from keras_collators.features.batch import Batch
+from keras_collators.features.reader import Reader
+from keras_collators.features.table import Role
+from keras_collators.layers import options
+from keras_collators.layers.collation import Collation, Hook, Outputs, warn_once
+from keras_collators.layers.padder import Padder
+from keras_collators.ops import compilation
+from keras_collators.ops.padding import Layout
 from keras_collators.tokenizers.spec import TokenizerSpec
 
-Tensors = dict[str, tf.Tensor]
-
-_KERAS_OPTIONS = ("name", "dtype", "trainable", "autocast")
+_HOOKS = ("prepare", "transform")
 _SIDES = ("right", "left")
 
 
 class Collator(TensorLayer):
-    """Reads a batch, cuts and pads it, and leaves the rest to `_derive`.
+    """The base of your own collator. It reads any form of batch, cuts it and pads it.
 
-    Each keyword argument of a subclass is kept as an attribute of the same name, which is where
-    `get_config` finds it. `PaddingCollator` documents the arguments.
+    A subclass declares its features and overrides `prepare`, `transform` or both. Its constructor
+    takes the tokenizer first, and hands `PaddingCollator`'s arguments on.
+
+    Attributes:
+        reads: The features that a batch must have, with their roles.
+        may_read: The roles of optional ones.
+        writes: The roles of the features that the hooks make. One whose name begins with an
+            underscore only goes from `prepare` to `transform`.
+        next_token_labels: Whether the `labels` that it writes are the tokens themselves, to be
+            shifted, so that packing must drop each document's first. None keeps what they were.
+        moves_tokens: Whether a hook moves or drops tokens.
+        jit_transform: Whether `transform` goes to XLA where the width is static.
+        spec: The tokenizer's `TokenizerSpec`.
+
+    >>> class LastToken(kc.Collator):
+    ...     writes = {"labels": "token"}
+    ...     next_token_labels = True
+    ...
+    ...     def transform(self, batch):
+    ...         last = kc.ops.count_so_far(batch.real) == kc.ops.count(batch.real)
+    ...         return {"labels": kc.ops.labels_where(last & batch.real, batch["input_ids"])}
+    >>> LastToken(kc.TokenizerSpec(20, 0))([[5, 6, 7], [8, 9]])["labels"].numpy().tolist()
+    [[-100, -100, 7], [-100, 9, -100]]
     """
 
-    _token_labels: ClassVar[bool] = False
-    # Tells `kc.data.collate` whether a seed is worth making.
-    _draws: ClassVar[bool] = False
-    # False where `_complete` is less work than a call into XLA.
-    _has_kernel: ClassVar[bool] = True
+    reads: ClassVar[Mapping[str, Role]] = {"input_ids": "token"}
+    may_read: ClassVar[Mapping[str, Role]] = {}
+    writes: ClassVar[Mapping[str, Role]] = {}
+    next_token_labels: ClassVar[bool | None] = False
+    moves_tokens: ClassVar[bool] = False
+    jit_transform: ClassVar[bool] = True
+    uses_seed: ClassVar[bool] = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        layer = super().__new__(cls, *args, **kwargs)
+        # In a closure, Keras leaves lists and dicts as they are.
+        given = options.given(cls, args, kwargs)
+        vars(layer)["_given"] = lambda: given
+        return layer
 
     def __init__(
         self,
@@ -46,12 +77,13 @@ class Collator(TensorLayer):
         truncation_side: str = "right",
         return_position_ids: bool = False,
         position_ids_start: int = 0,
-        pad_values: Mapping[str, int | float | str] | None = None,
+        pad_values: options.PadValues | None = None,
+        features: Mapping[str, Role] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._refuse_unknown(kwargs)
+        options.refuse_unknown(type(self), kwargs)
         super().__init__(**kwargs)
-        check = Arguments(self)
+        check, title = Arguments(self), type(self).__name__
         self.spec = TokenizerSpec.from_tokenizer(tokenizer)
         padding = check.choice("padding", padding, ("longest", "max_length", True, False))
         self.padding = "longest" if padding is True else padding
@@ -62,191 +94,122 @@ class Collator(TensorLayer):
         self.truncation_side = check.choice("truncation_side", truncation_side, _SIDES)
         self.return_position_ids = check.flag("return_position_ids", return_position_ids)
         self.position_ids_start = check.integer("position_ids_start", position_ids_start, 0)
-        self.pad_values = self._checked_pad_values(pad_values)
+        self.pad_values = options.checked_pad_values(title, pad_values)
+        self.features = options.checked_features(title, features)
+        table.checked_roles(title, {**self.reads, **self.may_read, **self.writes}, "writes")
         if self.padding == "max_length" and self.max_length is None:
-            raise ValueError(f'{self._title}: padding="max_length" needs `max_length`. Give one.')
+            raise ValueError(f'{title}: padding="max_length" needs `max_length`. Give one.')
         if self.padding is False and self.pad_to_multiple_of:
-            raise ValueError(f"{self._title}: `pad_to_multiple_of` pads. Remove padding=False.")
-        self._kernel = compilation.Kernel(self._complete)
+            raise ValueError(f"{title}: `pad_to_multiple_of` pads. Remove padding=False.")
+        # Otherwise Keras, on a host with a GPU, would compile a model anew for each width.
+        self.supports_jit = self.padding == "max_length"
+        self._kernel = compilation.Kernel()
+        self._warn = warn_once(set())
 
-    def call(self, inputs: Any, training: bool | None = None, seed: Any = None) -> Tensors:
-        outputs = self._collate(inputs, self._seed_for_call(training, seed))
-        return {
-            name: padding.to_dense(feature, self._reader.fill(name, feature))
-            if isinstance(feature, tf.RaggedTensor)
-            else feature
-            for name, feature in outputs.items()
-        }
+    def prepare(self, batch: Batch, *args: Any, **kwargs: Any) -> Outputs:
+        """Works on ragged rows with no padding, before any cut. Checks on values belong here.
+
+        `batch` has all features. Returns the new and changed ones, with None for one to remove.
+        Whatever moves tokens must move all of `batch.tokens`. If it returns dense `input_ids`,
+        with their `attention_mask`, they are not cut or padded again.
+        """
+        return {}
+
+    def transform(self, batch: Batch, *args: Any, **kwargs: Any) -> Outputs:
+        """Works on the padded token features, and returns as `prepare` does.
+
+        `batch` has `attention_mask`, and the declared features of other roles, but no strings.
+        """
+        return {}
+
+    def call(self, inputs: Any, training: bool | None = None, seed: Any = None) -> dict[str, Any]:
+        features, paths = structs.flatten(inputs)
+        settings = [hash(self.spec), *(getattr(self, n, None) for n in options.names(type(self)))]
+        has = {hook: getattr(type(self), hook) is not getattr(Collator, hook) for hook in _HOOKS}
+        collation = Collation(
+            padder=self._padder(paths),
+            prepare=self._bound(self.prepare, padded=False) if has["prepare"] else None,
+            transform=self._bound(self.transform, padded=True) if has["transform"] else None,
+            reads=self.reads,
+            writes=self.writes,
+            next_token_labels=self.next_token_labels,
+            moves_tokens=self.moves_tokens,
+            return_position_ids=self.return_position_ids,
+            position_ids_start=self.position_ids_start,
+            kernel=self._kernel if self.jit_transform else None,
+            settings=repr([*settings, paths]),
+            warn=self._warn,
+        )
+        seed = self._seed_for_call(training, seed)
+        return structs.nest(collation.run(features, paths, seed), paths)
 
     def pad_value(self, key: str) -> int | float | str:
         """The value that this layer pads the feature `key` with."""
-        return self._reader.pad_values.get(key, 0)
+        return self._padder().reader.pad_values.get(key, 0)
 
     def get_config(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in self._option_names()}
-        options["pad_values"] = dict(self.pad_values)
-        return {**super().get_config(), "tokenizer": self.spec.get_config(), **options}
+        config = {**super().get_config(), "tokenizer": self.spec.get_config()}
+        if type(self).__init__.__module__.startswith("keras_collators."):
+            kept = {name: getattr(self, name) for name in options.names(type(self))}
+            dicts = {name: dict(v) for name, v in kept.items() if isinstance(v, Mapping)}
+            return {**config, **kept, **dicts}
+        if self._given() is None:
+            raise ValueError(
+                f"{type(self).__name__} can't be saved: it got positional arguments that have no "
+                "name. Name them in its constructor."
+            )
+        if not options.takes_any_keyword(type(self)):
+            config = {"tokenizer": config["tokenizer"]}
+        return {**config, **self._given()}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Collator":
-        return cls(
-            **{**config, "tokenizer": TokenizerSpec.from_config(config.get("tokenizer", {}))}
-        )
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        arguments = {name: value for name, value in config.items() if name != "tokenizer"}
+        return cls(TokenizerSpec.from_config(config.get("tokenizer", {})), **arguments)
 
-    def _collate(self, inputs: Mapping[str, Feature], seed: tf.Tensor | None) -> dict[str, Feature]:
-        batch = self._read(inputs)
-        tokens, lengths = self._pad(batch.tokens, self._layout, self._reader)
-        return {**batch.others, **self._finish(tokens, lengths, seed)}
-
-    def _read(self, inputs: Mapping[str, Feature]) -> Batch:
-        return self._reader.read(inputs, token_labels=self._token_labels)
-
-    def _derive(self, tokens: Tensors, real: tf.Tensor, seed: tf.Tensor | None) -> Tensors:
-        """New and changed features, from padded ones. No `seed` means: corrupt nothing."""
-        return {}
+    def _bound(self, hook: Callable[..., Outputs], padded: bool) -> Hook:
+        return lambda batch, seed: hook(batch)
 
     def _seed_for_call(self, training: bool | None, seed: Any) -> tf.Tensor | None:
         return None
 
-    def _pad(
-        self, tokens: Mapping[str, Feature], layout: padding.Layout, reader: _features.Reader
-    ) -> tuple[Tensors, tf.Tensor | None]:
-        """Dense features, and the row lengths before cutting unless they came padded."""
-        ids = tokens["input_ids"]
-        is_ragged = isinstance(ids, tf.RaggedTensor)
-        rearranges = bool(layout.max_length or layout.pad_to_multiple_of or self.padding_side)
-        if not is_ragged and not rearranges:
-            return dict(tokens), None
-        ragged = reader.real_rows(tokens) if rearranges else tokens
-        lengths = rows.lengths(ragged["input_ids"])
-        width = layout.width(rows.largest(rows.lengths(ids)) if is_ragged else rows.size(ids, 1))
-        self._check_lengths(lengths, width, layout)
-        return {
-            name: layout.pad(feature, width, reader.fill(name, feature))
-            for name, feature in ragged.items()
-        }, lengths
-
-    def _check_lengths(self, lengths: tf.Tensor, width: Any, layout: padding.Layout) -> None:
-        self._refuse_cuts(lengths, layout.max_length)
-        if layout.padding is False:
-            problem = "has padding=False", 'Use padding="longest"'
-        elif self.spec.pad_token_id is None:
-            problem = "has a tokenizer with no pad token", "Give it one (EOS will do)"
-        else:
-            return
-        message = f"{self._title} {problem[0]}, and rows of {{}} tokens need padding to {{}}. "
-        full = tf.reduce_all(tf.equal(layout.cap(lengths), width))
-        checks.require(full, f"{message}{problem[1]}, or give rows of one length.", lengths, width)
-
-    def _refuse_cuts(self, lengths: tf.Tensor, limit: int | None) -> None:
-        if not self.truncation and limit is not None:
-            longest = rows.largest(lengths)
-            message = (
-                f"{self._title} has truncation=False and a `max_length` of {limit}, and a row has "
-                "{} tokens. Raise the limit, or allow truncation."
-            )
-            checks.require(longest <= limit, message, longest)
-
-    def _refuse_xla(self, needed: str) -> None:
-        if compilation.in_xla() and not self.supports_jit:
-            raise ValueError(f"{self._title} has no static shape to compile. Give it {needed}.")
-
-    def _finish(
-        self, tokens: Tensors, lengths: tf.Tensor | None, seed: tf.Tensor | None
-    ) -> Tensors:
-        numeric = {name: value for name, value in tokens.items() if value.dtype != tf.string}
-        static = tokens["input_ids"].shape[1] is not None
-        return {**tokens, **self._run_kernel(static, numeric, lengths, seed)}
-
-    def _run_kernel(self, static: bool, *args: Any) -> Tensors:
-        """Runs `_complete`, under XLA where shapes repeat. Eager shapes only look static."""
-        if not (static and self._has_kernel) or tf.executing_eagerly():
-            return self._complete(*args)
-        settings = [getattr(self, name) for name in self._option_names()]
-        return self._kernel(*args, settings=repr((hash(self.spec), settings)))
-
-    def _complete(
-        self, tokens: Tensors, lengths: tf.Tensor | None, seed: tf.Tensor | None
-    ) -> Tensors:
-        """All the work on padded features, as one function for XLA to fuse."""
-        ids = tokens["input_ids"]
-        if lengths is None or "attention_mask" in tokens:
-            real = self._reader.real(tokens)
-        else:
-            real = self._layout.real(lengths, rows.size(ids, 1))
-        outputs = {"attention_mask": tf.cast(real, ids.dtype), **self._derive(tokens, real, seed)}
-        if self.return_position_ids and "position_ids" not in tokens:
-            real = tf.not_equal(outputs["attention_mask"], 0)
-            positions = padding.positions(real, self.position_ids_start)
-            outputs["position_ids"] = tf.cast(positions, ids.dtype)
-        return outputs
-
     @property
-    def _title(self) -> str:
-        return type(self).__name__
-
-    @property
-    def _layout(self) -> padding.Layout:
+    def _layout(self) -> Layout:
         side = self.padding_side or self.spec.padding_side
-        return padding.Layout(
+        return Layout(
             self.padding, self.max_length, self.pad_to_multiple_of, side, self.truncation_side
         )
 
-    @property
-    def _reader(self) -> _features.Reader:
-        pad_id = self.spec.pad_token_id
-        pad_values = {**self._default_pad_values(), **self.pad_values}
-        telltale = None if pad_id == self.spec.eos_token_id else pad_id
-        return _features.Reader(self._title, pad_values, telltale, self._layout.padding_side)
-
-    def _default_pad_values(self) -> dict[str, int]:
-        pad_id = self.spec.pad_token_id or 0
-        return {**_features.PAD_VALUES, "input_ids": pad_id, "decoder_input_ids": pad_id}
+    def _padder(self, paths: structs.Paths | None = None) -> Padder:
+        layout, pad_id = self._layout, self.spec.pad_token_id
+        pad_values = structs.inherit(self.pad_values, paths or {})
+        padded: dict[str, Role] = {name: "token" for name in pad_values if name not in table.KEYS}
+        fills: dict[str, Any] = {**table.pad_values(pad_id or 0), **pad_values}
+        if "labels" not in pad_values:
+            fills["labels"] = getattr(self, "label_pad_token_id", fills["labels"])
+        reader = Reader(
+            type(self).__name__,
+            structs.inherit(self.features, paths or {}),
+            {**padded, **self.may_read, **self.reads},
+            fills,
+            None if pad_id == self.spec.eos_token_id else pad_id,
+            layout.padding_side,
+        )
+        rearranges = bool(layout.max_length or layout.pad_to_multiple_of or self.padding_side)
+        return Padder(reader, layout, rearranges, self.truncation, pad_id is not None)
 
     def _require_token(self, role: str, otherwise: str = "") -> int:
         token_id = getattr(self.spec, f"{role.lower()}_token_id")
         if token_id is None:
             article = "an" if role == "EOS" else "a"
             raise ValueError(
-                f"{self._title} needs {article} {role} token, and this tokenizer has none. Give "
-                f"the TokenizerSpec {article} {role.lower()}_token_id{otherwise}."
+                f"{type(self).__name__} needs {article} {role} token, and this tokenizer has none. "
+                f"Give the TokenizerSpec {article} {role.lower()}_token_id{otherwise}."
             )
         return token_id
 
-    def _checked_pad_values(self, pad_values: Any) -> dict[str, int | float | str]:
-        pad_values = {} if pad_values is None else pad_values
-        if not isinstance(pad_values, Mapping) or not all(
-            isinstance(key, str) and isinstance(value, int | float | str)
-            for key, value in pad_values.items()
-        ):
-            raise TypeError(
-                f"{self._title}: `pad_values` maps feature names to a number or a string, "
-                f"and got {pad_values!r}."
-            )
-        if reserved := {"input_ids", "attention_mask"} & pad_values.keys():
+    def _refuse_xla(self, needed: str) -> None:
+        if compilation.in_xla() and not self.supports_jit:
             raise ValueError(
-                f"{self._title}: `pad_values` can't name {sorted(reserved)}. Ids are padded with "
-                "the tokenizer's pad token, and the mask with 0."
+                f"{type(self).__name__} has no static shape to compile. Give it {needed}."
             )
-        return dict(pad_values)
-
-    @classmethod
-    def _option_names(cls) -> list[str]:
-        constructors = (
-            vars(base).get("__init__") for base in cls.__mro__ if issubclass(base, Collator)
-        )
-        return sorted(
-            {
-                parameter.name
-                for constructor in filter(None, constructors)
-                for parameter in inspect.signature(constructor).parameters.values()
-                if parameter.kind is parameter.KEYWORD_ONLY
-            }
-        )
-
-    def _refuse_unknown(self, options: Mapping[str, Any]) -> None:
-        for name in options.keys() - set(_KERAS_OPTIONS):
-            known = self._option_names()
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean `{close[0]}`?" if close else f"It takes {', '.join(known)}."
-            raise ValueError(f"{self._title} has no option `{name}`. {hint}")

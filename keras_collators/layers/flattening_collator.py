@@ -1,15 +1,20 @@
 """Padding-free batches."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.features.conversion import Feature
-from keras_collators.layers.collator import Collator, Tensors
-from keras_collators.ops import checks, flattening, labels, padding, rows
+from keras_collators.features import documents, table
+from keras_collators.features.batch import Batch
+from keras_collators.features.roles import Reading
+from keras_collators.layers import joining
+from keras_collators.layers.collation import Outputs
+from keras_collators.layers.collator import Collator
+from keras_collators.ops import checks, compilation, flattening, labels, padding, rows
+
+_OFFSETS, _HAD_OFFSETS, _VISIBLE = "_offsets", "_had_offsets", "_visible"
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -19,7 +24,7 @@ class FlatteningCollator(Collator):
     Args:
         tokenizer: As for `PaddingCollator`. `max_length` cuts each row, and `pad_to_multiple_of`
             pads the joined one, on the right.
-        separator_id: The label of each document's first token. None leaves labels alone.
+        separator_id: Replaces each document's first next-token label. None leaves labels alone.
         return_position_ids: Adds positions that restart with each document.
         return_seq_idx: Adds each token's document from 0 (-1 at padding), as int32.
         return_flash_attn_kwargs: Adds `cu_seq_lens_q/k` and `max_length_q/k`, as int32.
@@ -36,6 +41,14 @@ class FlatteningCollator(Collator):
     >>> batch["labels"].numpy().tolist(), batch["offsets"].numpy().tolist()
     ([[-100, 6, 7, -100, 9]], [0, 3, 5])
     """
+
+    # It also writes `labels`, unless the batch has one for each example.
+    writes = {
+        **dict.fromkeys(("document_ids", "seq_idx", _VISIBLE), "token"),
+        **dict.fromkeys((*table.OFFSET_KEYS, _OFFSETS, _HAD_OFFSETS), "example"),
+    }
+    next_token_labels = None
+    moves_tokens = True
 
     def __init__(
         self,
@@ -75,36 +88,80 @@ class FlatteningCollator(Collator):
             self._require_token("pad")
         self.supports_jit = bool(self.max_tokens and (self.max_documents or not self.split_on))
 
-    def _collate(self, inputs: Mapping[str, Feature], seed: tf.Tensor | None) -> dict[str, Feature]:
+    def prepare(self, batch: Batch) -> Outputs:
         self._refuse_xla("`max_tokens` and `max_documents`")
-        batch = self._read(inputs)
-        ragged = self._reader.real_rows(batch.tokens)
+        padder = self._padder()
+        if batch.role("loss_weights") == "example" and batch.role("labels") in (None, "token"):
+            joining.spread(batch, "loss_weights", padder.reader)
+        ragged = batch.tokens
         if self.max_length:
-            self._refuse_cuts(rows.lengths(ragged["input_ids"]), self.max_length)
+            padder.refuse_cuts(rows.lengths(batch["input_ids"]))
+            ragged |= joining.labels_before_cut(batch, self._layout, self.spec.bos_token_id)
             ragged = rows.cut(ragged, self.max_length, self.truncation_side)
         total = rows.splits(ragged["input_ids"])[-1]
         self._refuse_overflow("max_tokens", total)
-        offsets = self._offsets(ragged, total)
+        offsets = self._offsets(ragged, total, batch.readings.get("position_ids"))
+        if "attention_mask" in ragged:
+            ragged[_VISIBLE] = ragged.pop("attention_mask")
 
-        if self.max_tokens or self.pad_to_multiple_of:
+        if self._pads:
             width = padding.round_up(self.max_tokens or total, self.pad_to_multiple_of)
             offsets = tf.minimum(offsets, width)
             tokens = {
                 name: flattening.pad(
-                    feature.values, offsets[-1], width, self._reader.fill(name, feature)
+                    feature.values, offsets[-1], width, padder.reader.fill(name, feature)
                 )
                 for name, feature in ragged.items()
             }
         else:
             tokens = {name: feature.values[tf.newaxis] for name, feature in ragged.items()}
-        numeric = {name: value for name, value in tokens.items() if value.dtype != tf.string}
-        static = bool(self.max_tokens and self.max_documents)
-        derived = self._run_kernel(static, numeric, offsets, None)
-        if "labels" in batch.others:
-            del derived["labels"]
-        return {**batch.others, **tokens, **derived}
+        real = tf.range(rows.size(tokens["input_ids"], 1))[tf.newaxis] < offsets[-1]
+        mask = tf.cast(real, tokens["input_ids"].dtype)
+        if documents.has_flat_offsets(batch):
+            tokens[_HAD_OFFSETS] = tf.constant(True)
+        # Its rows would no longer match, and `document_ids` say the same.
+        return {**tokens, "attention_mask": mask, _OFFSETS: offsets, "seq_lengths": None}
 
-    def _offsets(self, ragged: rows.Rows, total: tf.Tensor) -> tf.Tensor:
+    def transform(self, batch: Batch) -> Outputs:
+        ids, offsets = batch["input_ids"], batch[_OFFSETS]
+        document, place = rows.locate(offsets, rows.size(ids, 1))
+        number, position = document[tf.newaxis] + 1, place[tf.newaxis] + self.position_ids_start
+        real = batch.real if self._pads else None
+        if real is not None:
+            number, position = tf.where(real, number, 0), tf.where(real, position, 0)
+        outputs = {"seq_idx": number - 1} if self.return_seq_idx or "seq_idx" in batch else {}
+        if _VISIBLE in batch:
+            real = tf.not_equal(batch[_VISIBLE], 0) & batch.real
+            number = tf.where(real, number, 0)
+        outputs["document_ids"] = tf.cast(number, ids.dtype)
+        outputs["attention_mask"] = tf.cast(real, ids.dtype) if self._pads else None
+        if batch.role("labels") in (None, "token"):
+            outputs["labels"] = self._labels(batch, real, tf.equal(place, 0)[tf.newaxis])
+        if self.return_position_ids:
+            outputs["position_ids"] = tf.cast(position, ids.dtype)
+        if self.return_offsets or _HAD_OFFSETS in batch:
+            outputs["offsets"] = tf.cast(offsets, ids.dtype)
+        if self.return_flash_attn_kwargs or "cu_seq_lens_q" in batch.readings:
+            longest = rows.largest(offsets[1:] - offsets[:-1])
+            outputs.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+            outputs.update(max_length_q=longest, max_length_k=longest)
+        return outputs
+
+    @property
+    def _pads(self) -> bool:
+        return bool(self.max_tokens or self.pad_to_multiple_of)
+
+    def _labels(self, batch: Batch, real: tf.Tensor | None, starts: tf.Tensor) -> tf.Tensor:
+        if not joining.are_next_token(batch):
+            return batch["labels"] if real is None else labels.only(real, batch["labels"])
+        targets = labels.causal(batch, real)
+        if self.separator_id is None:
+            return targets
+        return labels.only(
+            ~starts if real is None else ~(starts & real), targets, self.separator_id
+        )
+
+    def _offsets(self, ragged: rows.Rows, total: tf.Tensor, positions: Reading | None) -> tf.Tensor:
         ids = ragged["input_ids"]
         if self.split_on == "bos":
             starts = tf.equal(ids.values, self.spec.bos_token_id)
@@ -112,13 +169,17 @@ class FlatteningCollator(Collator):
             starts = rows.previous(tf.equal(ids.values, self.spec.eos_token_id), False)
         elif "document_ids" in ragged:
             starts = flattening.document_starts(ragged["document_ids"])
+        elif positions and positions.counts_from is None and "position_ids" in ragged:
+            starts = rows.flagged(rows.splits(ids), rows.size(ids.values, 0))
+            starts |= documents.restarts(ragged["position_ids"])
         else:
             self._refuse_overflow("max_documents", rows.size(ids.row_splits, 0) - 1)
             offsets = rows.splits(ids)
             return flattening.resize(offsets, self.max_documents) if self.max_documents else offsets
         numbers = flattening.number_documents(starts, total)
         self._refuse_overflow("max_documents", numbers[-1])
-        return flattening.offsets(numbers, total, self.max_documents or numbers[-1])
+        most = rows.size(starts, 0) if compilation.in_xla() else numbers[-1]
+        return flattening.offsets(numbers, total, self.max_documents or most)
 
     def _refuse_overflow(self, name: str, count: Any) -> None:
         if limit := getattr(self, name):
@@ -127,28 +188,3 @@ class FlatteningCollator(Collator):
                 "Raise the limit, or make the batches smaller."
             )
             checks.require(count <= limit, message, count)
-
-    def _complete(self, tokens: Tensors, offsets: tf.Tensor, seed: tf.Tensor | None) -> Tensors:
-        ids = tokens["input_ids"]
-        document, place = rows.locate(offsets, rows.size(ids, 1))
-        number, position = document + 1, place + self.position_ids_start
-        targets, starts, outputs = labels.causal(tokens, None), tf.equal(place, 0), {}
-        if self.max_tokens or self.pad_to_multiple_of:
-            real = tf.range(rows.size(ids, 1)) < offsets[-1]
-            number, position = tf.where(real, number, 0), tf.where(real, position, 0)
-            targets, starts = labels.only(real, targets), starts & real
-            outputs["attention_mask"] = tf.cast(real, ids.dtype)[tf.newaxis]
-        if self.separator_id is not None:
-            targets = labels.only(~starts, targets, self.separator_id)
-        outputs.update(labels=targets, document_ids=tf.cast(number, ids.dtype)[tf.newaxis])
-        if self.return_position_ids:
-            outputs["position_ids"] = tf.cast(position, ids.dtype)[tf.newaxis]
-        if self.return_seq_idx:
-            outputs["seq_idx"] = number[tf.newaxis] - 1
-        if self.return_offsets:
-            outputs["offsets"] = tf.cast(offsets, ids.dtype)
-        if self.return_flash_attn_kwargs:
-            longest = rows.largest(offsets[1:] - offsets[:-1])
-            outputs.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
-            outputs.update(max_length_q=longest, max_length_k=longest)
-        return outputs

@@ -1,17 +1,17 @@
 """BERT's objective."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.features.conversion import Feature
-from keras_collators.layers import _features
-from keras_collators.layers.collator import Tensors
+from keras_collators.features import documents
+from keras_collators.features.batch import Batch
+from keras_collators.layers.collation import Outputs
 from keras_collators.layers.random_collator import RandomCollator
-from keras_collators.ops import draws, labels, replacement, rows, selection, vocabulary, words
+from keras_collators.ops import labels, replacement, rows, selection, vocabulary, words
+from keras_collators.ops.draws import Draws, chance, draw
 
 _CONTINUES = "_continues_word"
 
@@ -41,6 +41,9 @@ class MaskedLMCollator(RandomCollator):
     >>> batch["input_ids"].numpy().tolist(), batch["labels"].numpy().tolist()
     ([[1, 3, 3, 2]], [[-100, 5, 6, -100]])
     """
+
+    may_read = {"chinese_ref": "target"}
+    writes = {"labels": "token", _CONTINUES: "token"}
 
     def __init__(
         self,
@@ -76,58 +79,51 @@ class MaskedLMCollator(RandomCollator):
                 "Check `vocab_size`, or set random_replace_prob=0."
             )
 
-    def _collate(self, inputs: Mapping[str, Feature], seed: tf.Tensor | None) -> dict[str, Feature]:
-        outputs = super()._collate(inputs, seed)
-        outputs.pop(_CONTINUES, None)
-        return outputs
-
-    def _read(self, inputs: Mapping[str, Feature]) -> _features.Batch:
-        batch = _features.without_labels(super()._read(inputs))
-        if not self.whole_word_mask or "word_ids" in batch.tokens:
-            return batch
-        if "chinese_ref" in batch.others:
+    def prepare(self, batch: Batch, draws: Draws) -> Outputs:
+        if not self.whole_word_mask or "word_ids" in batch:
+            return {}
+        if "chinese_ref" in batch:
             # It counts tokens from the start of the uncut row, so it becomes per-token first.
-            real = batch.ids if batch.is_ragged else self._reader.real(batch.tokens)
-            batch.tokens[_CONTINUES] = words.listed(batch.others.pop("chinese_ref"), real)
-        elif not self.spec._continuations:
+            return {_CONTINUES: words.listed(batch.take("chinese_ref"), batch["input_ids"])}
+        if not self.spec.continuation_bits:
             raise ValueError(
                 "MaskedLMCollator: whole_word_mask needs to know the words. Give the batch "
                 "`word_ids` or `chinese_ref`, or the TokenizerSpec `continuation_ids`."
             )
-        return batch
+        return {}
 
-    def _derive(self, tokens: Tensors, real: tf.Tensor, seed: tf.Tensor | None) -> Tensors:
-        ids, special = tokens["input_ids"], self.spec.special_token_ids
-        if seed is None:
+    def transform(self, batch: Batch, draws: Draws) -> Outputs:
+        ids, special = batch["input_ids"], self.spec.special_token_ids
+        if draws.seed is None:
             return {"labels": labels.nothing(ids)}
-        keys = draws.row_keys(seed, ids, real)
-        eligible = selection.ordinary_tokens(tokens, real, special)
-        units = self._word_numbers(tokens, eligible) if self.whole_word_mask else rows.columns(ids)
+        keys = draws.keys()
+        eligible = selection.ordinary_tokens(batch, special)
+        units = self._word_numbers(batch, eligible) if self.whole_word_mask else rows.columns(ids)
         picked = selection.pick(
-            draws.draw(keys, units, stream=0),
+            draw(keys, units, stream=0),
             eligible,
             self.mlm_probability,
             self.min_predictions,
             self.max_predictions,
         )
-        fate = draws.draw(keys, rows.columns(ids), stream=1)
+        fate = draw(keys, rows.columns(ids), stream=1)
         corrupted = ids
         if self.random_replace_prob:
-            changed = picked & draws.chance(fate, self.mask_replace_prob + self.random_replace_prob)
+            changed = picked & chance(fate, self.mask_replace_prob + self.random_replace_prob)
             corrupted = replacement.substitute(ids, changed, fate, self.spec.vocab_size, special)
-        hidden = picked & draws.chance(fate, self.mask_replace_prob)
+        hidden = picked & chance(fate, self.mask_replace_prob)
         return {
             "input_ids": replacement.hide(corrupted, hidden, self._mask_id),
             "labels": labels.only(picked, ids),
         }
 
-    def _word_numbers(self, tokens: Tensors, eligible: tf.Tensor) -> tf.Tensor:
-        if "word_ids" in tokens:
-            continues = words.repeats(tokens["word_ids"]) & (tokens["word_ids"] >= 0)
+    def _word_numbers(self, batch: Batch, eligible: tf.Tensor) -> tf.Tensor:
+        if "word_ids" in batch:
+            continues = words.repeats(batch["word_ids"]) & (batch["word_ids"] >= 0)
         else:
-            continues = vocabulary.in_bitset(tokens["input_ids"], self.spec._continuations)
-            if _CONTINUES in tokens:
-                continues |= tokens[_CONTINUES]
-        if "document_ids" in tokens:
-            continues &= words.repeats(tokens["document_ids"])
+            continues = vocabulary.in_bitset(batch["input_ids"], self.spec.continuation_bits)
+            if _CONTINUES in batch:
+                continues |= batch[_CONTINUES]
+        if (numbers := documents.document_ids(batch.tokens)) is not None:
+            continues &= words.repeats(numbers)
         return words.numbers(continues, eligible)

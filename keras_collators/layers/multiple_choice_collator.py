@@ -1,17 +1,18 @@
 """Several texts for each example."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.features import conversion
-from keras_collators.features.conversion import Feature
-from keras_collators.layers import _features
+from keras_collators.features import roles, structs, table
+from keras_collators.features.batch import Batch
+from keras_collators.features.reader import with_type_of
+from keras_collators.features.roles import Reading
 from keras_collators.layers.collator import Collator
 from keras_collators.ops import checks, padding, rows
+from keras_collators.ops.rows import Feature
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -32,47 +33,53 @@ class MultipleChoiceCollator(Collator):
     ([[[5, 6], [7, 0]], [[8, 0], [0, 0]]], [[1, 1], [1, 0]])
     """
 
+    ragged_rank = 2
+
     def __init__(self, tokenizer: Any, *, num_choices: int | None = None, **kwargs: Any) -> None:
         super().__init__(tokenizer, **kwargs)
         self.num_choices = Arguments(self).optional("num_choices", num_choices)
+        self.supports_jit &= self.num_choices is not None
 
-    def _to_tensors(self, inputs: Any) -> dict[str, Feature]:
-        return conversion.to_batch(inputs, ragged_rank=2)
-
-    def _collate(self, inputs: Mapping[str, Feature], seed: tf.Tensor | None) -> dict[str, Feature]:
-        ids = self._reader.ids(inputs, "input_ids", rank=3)
+    def call(self, inputs: Any, training: bool | None = None, seed: Any = None) -> dict[str, Any]:
+        """Pads each choice as a row of its own, and then groups the rows again."""
+        features, paths = structs.flatten(inputs)
+        reader = self._padder(paths).reader
+        ids = reader.ids(features, "input_ids", rank=3)
         choices = rows.as_ragged(ids)
+        batch = Batch(features, reader.readings(features))
+        # As rows, a feature with one value for each choice is an example's.
         by_choice = {
-            name: self._as_choices(name, feature, choices).values
-            for name, feature in inputs.items()
-            if self._is_per_token(name, feature)
+            name: roles.settle(
+                name,
+                self._as_choices(name, batch.take(name), choices).values,
+                reading
+                if features[name].shape.rank > 2 or reading.role == "position"
+                else Reading("example"),
+            )
+            for name, reading in list(batch.readings.items())
+            if reading.role in ("token", "position") and features[name].shape.rank > 1
         }
-        tokens, lengths = self._pad(self._read(by_choice).tokens, self._layout, self._reader)
-        # Not compiled apart: the number of rows would change with every batch.
-        tokens.update(self._complete(tokens, lengths, None))
-        if isinstance(ids, tf.RaggedTensor):
-            tokens["choice_mask"] = tf.ones([rows.size(tokens["input_ids"], 0)], ids.dtype)
-        else:
-            tokens["choice_mask"] = tf.minimum(tf.reduce_sum(tokens["attention_mask"], axis=1), 1)
+        if key := table.label_key(batch.keys() - by_choice.keys()):
+            batch.rename(key, "labels")
+            batch["labels"] = with_type_of(ids, batch["labels"])
+            self._check_labels(batch["labels"], rows.lengths(choices))
+        for name in batch.having("position"):
+            raise ValueError(
+                f"MultipleChoiceCollator needs the position `{name}` for each choice, and it has "
+                f'shape {batch[name].shape}. If it is none, pass features={{"{name}": "example"}}.'
+            )
+        padded = super().call(by_choice)
+        if "choice_mask" not in padded:
+            filled = tf.minimum(tf.reduce_sum(padded["attention_mask"], axis=1), 1)
+            padded["choice_mask"] = tf.ones_like(filled) if choices is ids else filled
 
         count = self._choice_count(rows.lengths(choices), ids.shape[1])
-        per_choice = {name: choices.with_values(value) for name, value in tokens.items()}
-        others = {name: feature for name, feature in inputs.items() if name not in by_choice}
-        _features.rename_label(others)
-        if "labels" in others:
-            others["labels"] = _features.with_type_of(ids, others["labels"])
-            self._check_labels(others["labels"], rows.lengths(choices))
-        for name, feature in others.items():
-            if isinstance(feature, tf.RaggedTensor) or name == "choice_mask":
-                per_choice[name] = self._as_choices(name, feature, choices)
-        return others | {
-            name: padding.pad_right(feature, count, self._reader.fill(name, feature))
-            for name, feature in per_choice.items()
-        }
-
-    def _is_per_token(self, name: str, feature: Feature) -> bool:
-        named = name in _features.TOKEN_KEYS or name in self.pad_values
-        return feature.shape.rank >= 3 and (named or isinstance(feature, tf.RaggedTensor))
+        batch.update({name: reader.dense(name, feature) for name, feature in batch.items()})
+        for name, value in padded.items():
+            grouped = padding.pad_right(choices.with_values(value), count, reader.fill(name, value))
+            role = "position" if roles.role_of(name, padded) == "position" else "token"
+            batch.put(name, grouped, Reading(role))
+        return structs.nest(batch.settled(), paths)
 
     def _as_choices(self, name: str, feature: Feature, choices: tf.RaggedTensor) -> tf.RaggedTensor:
         feature = rows.as_ragged(feature)

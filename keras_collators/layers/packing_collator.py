@@ -1,16 +1,18 @@
 """Several documents in a row."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.features.conversion import Feature
-from keras_collators.layers import _features
-from keras_collators.layers.collator import Collator, Tensors
-from keras_collators.ops import checks, labels, packing, rows
+from keras_collators.features import documents, structs, table
+from keras_collators.features.batch import Batch
+from keras_collators.features.roles import Reading
+from keras_collators.layers import joining
+from keras_collators.layers.collation import Outputs
+from keras_collators.layers.collator import Collator
+from keras_collators.ops import checks, labels, packing, prompts, rows
 
 # Best fit compares every document with every row.
 _MAX_DOCUMENTS = 2**16
@@ -28,18 +30,23 @@ class PackingCollator(Collator):
         overlong: What happens to a longer document: "split", "truncate" or "error".
         num_rows: Makes the number of rows static. Needing more is an error.
         return_position_ids: Adds positions that restart with each document.
+        separator_id: Replaces each document's first next-token label. None leaves labels alone.
 
     Returns `[rows, max_length]` features with `document_ids` (from 1 in each row; 0 at padding)
     and unshifted `labels`, -100 at each document's start. Each part of a split document counts as
-    a document. A per-example feature passes through, or goes onto its tokens if `pad_values` names
-    it. `kc.data.pack` packs a whole stream.
+    a document, and an answer whose prompt lies in another part has no targets. A per-example
+    feature passes through, or goes onto its tokens if `pad_values` names it.
+    `kc.data.pack` packs a whole stream.
 
     >>> batch = kc.PackingCollator(kc.TokenizerSpec(20, 0), max_length=6)([[5, 6, 2], [7, 8]])
     >>> batch["input_ids"].numpy().tolist(), batch["document_ids"].numpy().tolist()
     ([[5, 6, 2, 7, 8, 0]], [[1, 1, 1, 2, 2, 0]])
     """
 
-    _token_labels = True
+    may_read = {"labels": "token"}
+    writes = {"labels": "token", "document_ids": "token", table.ORPHANED: "example"}
+    next_token_labels = None
+    moves_tokens = True
 
     def __init__(
         self,
@@ -50,6 +57,7 @@ class PackingCollator(Collator):
         overlong: str = "split",
         num_rows: int | None = None,
         return_position_ids: bool = True,
+        separator_id: int | None = -100,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("padding", "max_length")
@@ -61,6 +69,9 @@ class PackingCollator(Collator):
         self.strategy = check.choice("strategy", strategy, ("best_fit", "wrap"))
         self.overlong = check.choice("overlong", overlong, ("split", "truncate", "error"))
         self.num_rows = check.optional("num_rows", num_rows)
+        self.separator_id = (
+            None if separator_id is None else check.label("separator_id", separator_id)
+        )
         if self.padding != "max_length" or self.padding_side == "left":
             raise ValueError(
                 "PackingCollator always pads on the right to `max_length`. "
@@ -71,17 +82,97 @@ class PackingCollator(Collator):
         self._require_token("pad", " (the EOS id will do)")
         self.supports_jit = self.num_rows is not None
 
-    def _collate(self, inputs: Mapping[str, Feature], seed: tf.Tensor | None) -> dict[str, Feature]:
-        self._refuse_xla("`num_rows`")
-        batch = self._read(inputs)
-        _features.set_aside_example_labels(batch.others)
-        if "document_ids" in batch.tokens:
-            raise ValueError("PackingCollator: a batch with `document_ids` is packed already.")
-        ragged = self._fit_documents(self._reader.real_rows(batch.tokens))
-        ids = ragged["input_ids"]
-        for name in batch.others.keys() & self.pad_values.keys():
-            ragged[name] = rows.spread(batch.others.pop(name), ids)
+    def documents(self, inputs: Any) -> dict[str, Any]:
+        """A batch as `kc.data.pack` holds it: ragged token features, and every role settled."""
+        features, paths = structs.flatten(self._to_tensors(inputs))
+        reader = self._padder(paths).reader
+        reader.ids(features, "input_ids")
+        batch = Batch(features, reader.readings(features))
+        if isinstance(batch["input_ids"], tf.Tensor):
+            batch.update(reader.line_up(batch.tokens))
+            if "attention_mask" not in batch and reader.padding_id is not None:
+                batch.put("attention_mask", reader.real(batch), Reading("token"))
+        batch.update({name: rows.as_ragged(value) for name, value in batch.tokens.items()})
+        return structs.nest(batch.settled(), paths)
 
+    def prepare(self, batch: Batch) -> Outputs:
+        self._refuse_xla("`num_rows`")
+        reader = self._padder(batch.paths).reader
+        self._refuse_unpackable(batch)
+        for name in batch.having("example"):
+            if name == "loss_weights" or name in structs.inherit(self.pad_values, batch.paths):
+                joining.spread(batch, name, reader)
+        next_token = joining.are_next_token(batch) and self.separator_id is not None
+        ragged = self._fit_documents(batch, next_token)
+        pieces, grid = self._plan(ragged["input_ids"])
+        tokens = {
+            name: grid.move(feature.values, reader.fill(name, feature))
+            for name, feature in ragged.items()
+            if name != "position_ids" or not self.return_position_ids
+        }
+
+        numbers, places = grid.marks()
+        real = tf.minimum(numbers, 1)
+        positions = (places + self.position_ids_start if self.position_ids_start else places) * real
+        if "attention_mask" in tokens:
+            real *= tf.cast(tf.not_equal(tokens["attention_mask"], 0), real.dtype)
+            numbers *= real
+        marks = {"attention_mask": real, "document_ids": numbers}
+        if self.return_position_ids:
+            marks["position_ids"] = positions
+        outputs = tokens | {
+            name: tf.cast(v, tokens["input_ids"].dtype) for name, v in marks.items()
+        }
+        if not joining.are_next_token(batch):
+            return {
+                **outputs,
+                "labels": labels.only(real > 0, tokens["labels"], self.pad_value("labels")),
+            }
+        if not next_token:
+            return {**outputs, "labels": labels.causal(tokens, real > 0)}
+        targets = (
+            positions if "attention_mask" not in tokens else positions * real
+        ) > self.position_ids_start
+        if prompts.are_marked(ragged):
+            orphans = self._orphans(ragged, pieces, grid, targets)
+            targets &= ~orphans
+            outputs[table.ORPHANED] = tf.reduce_any(orphans, axis=1)
+        outputs["labels"] = labels.causal(tokens, targets)
+        if self.separator_id != labels.IGNORED:
+            first = (real > 0) & tf.equal(places, 0)
+            outputs["labels"] = labels.only(~first, outputs["labels"], self.separator_id)
+        return outputs
+
+    def _refuse_unpackable(self, batch: Batch) -> None:
+        packed = "PackingCollator: a batch with {} is packed already."
+        if "document_ids" in batch:
+            marks = [name for name in documents.PACKED_KEYS[::-1] if name in batch]
+            raise ValueError(packed.format(f"`{marks[0]}`"))
+        if "position_ids" in batch and batch.readings["position_ids"].counts_from is None:
+            restart = tf.reduce_any(documents.restarts(batch["position_ids"]))
+            checks.require(~restart, packed.format("`position_ids` that restart"))
+        for name in batch.having("position"):
+            raise ValueError(
+                f"PackingCollator puts several documents in a row, so the position `{name}` would "
+                f'name no row. Remove it, or pass it on with features={{"{name}": "example"}}.'
+            )
+
+    def _orphans(
+        self, ragged: rows.Rows, pieces: packing.Pieces, grid: packing.Grid, like: tf.Tensor
+    ) -> tf.Tensor:
+        """Flags the cells of answers whose prompt lies in another part of their document."""
+
+        def find() -> tf.Tensor:
+            cuts = tf.where(pieces.length > 0, pieces.source, -1)
+            return grid.move(prompts.orphans(ragged, cuts, self.spec.bos_token_id), False)
+
+        def all_whole() -> tf.Tensor:
+            parts, whole = pieces.length, rows.lengths(ragged["input_ids"])
+            return tf.equal(tf.math.count_nonzero(parts), tf.math.count_nonzero(whole))
+
+        return rows.unless(all_whole, lambda: tf.zeros_like(like), find)
+
+    def _plan(self, ids: tf.RaggedTensor) -> tuple[packing.Pieces, packing.Grid]:
         with tf.control_dependencies(self._check_count(rows.size(ids.row_splits, 0) - 1)):
             splits = tf.identity(rows.splits(ids))
         plan = packing.best_fit if self.strategy == "best_fit" else packing.wrap
@@ -95,15 +186,14 @@ class PackingCollator(Collator):
             )
             with tf.control_dependencies(checks.require(height <= self.num_rows, message, height)):
                 pieces = pieces._replace(length=tf.identity(pieces.length))
-        grid = packing.Grid(pieces, self.num_rows or height, self._layout.width(0), most_tokens)
-        tokens = {
-            name: grid.move(feature.values, self._reader.fill(name, feature))
-            for name, feature in ragged.items()
-        }
-        return {**batch.others, **tokens, **self._mark_documents(tokens, grid)}
+        width = self._layout.width(0)
+        return pieces, packing.Grid(pieces, self.num_rows or height, width, most_tokens)
 
-    def _fit_documents(self, ragged: rows.Rows) -> rows.Rows:
+    def _fit_documents(self, batch: Batch, next_token: bool) -> rows.Rows:
+        ragged = batch.tokens
         if self.overlong == "truncate":
+            if next_token:
+                ragged |= joining.labels_before_cut(batch, self._layout, self.spec.bos_token_id)
             return rows.cut(ragged, self.max_length, self.truncation_side)
         if self.overlong == "error":
             longest = rows.largest(rows.lengths(ragged["input_ids"]))
@@ -112,26 +202,14 @@ class PackingCollator(Collator):
                 'tokens. Raise it, or set `overlong` to "split" or "truncate".'
             )
             checks.require(longest <= self.max_length, message, longest)
-        self._refuse_cuts(rows.lengths(ragged["input_ids"]), self.max_length)
+        self._padder().refuse_cuts(rows.lengths(ragged["input_ids"]))
         return ragged
 
-    def _check_count(self, documents: Any) -> list[tf.Operation]:
+    def _check_count(self, count: Any) -> list[tf.Operation]:
         if self.strategy == "wrap":
             return []
         message = (
             f"PackingCollator plans at most {_MAX_DOCUMENTS} documents a call, and got {{}}. "
             "Use kc.data.pack, with a `buffer_size` and incoming batches well below that."
         )
-        return checks.require(documents <= _MAX_DOCUMENTS, message, documents)
-
-    def _mark_documents(self, tokens: Tensors, grid: packing.Grid) -> Tensors:
-        documents, places = grid.marks()
-        real = tf.minimum(documents, 1)
-        positions = (places + self.position_ids_start if self.position_ids_start else places) * real
-        marks = {"attention_mask": real, "document_ids": documents}
-        if self.return_position_ids:
-            marks["position_ids"] = positions
-        return {
-            **{name: tf.cast(mark, tokens["input_ids"].dtype) for name, mark in marks.items()},
-            "labels": labels.causal(tokens, positions > self.position_ids_start),
-        }
+        return checks.require(count <= _MAX_DOCUMENTS, message, count)

@@ -21,7 +21,8 @@ class PaddingCollator(Collator):
         truncation_side: The end that a long row loses.
         return_position_ids: Adds `position_ids`, unless the batch has them.
         position_ids_start: The position of a row's first real token.
-        pad_values: The filler of each named feature. A dense feature named here is per-token.
+        pad_values: The filler of each named feature. An unknown one named here is per-token.
+        features: The role of each named feature: "token", "target", "example" or "position".
 
     Reads `input_ids` `[batch, tokens]` and returns `[batch, width]`. Unlike Hugging Face's
     collator it pads extra per-token features too, and cuts at `max_length`.
@@ -31,5 +32,3 @@ class PaddingCollator(Collator):
     >>> batch["input_ids"].numpy().tolist(), batch["attention_mask"].numpy().tolist()
     ([[5, 6, 7], [8, 0, 0]], [[1, 1, 1], [1, 0, 0]])
     """
-
-    _has_kernel = False

@@ -2,20 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.features.conversion import Feature
-from keras_collators.layers import _features
-from keras_collators.layers.collator import Tensors
+from keras_collators.features.batch import Batch
+from keras_collators.layers.collation import Outputs
 from keras_collators.layers.random_collator import RandomCollator
 from keras_collators.ops import (
     checks,
-    draws,
     labels,
     padding,
     permutation,
@@ -23,6 +20,7 @@ from keras_collators.ops import (
     rows,
     selection,
 )
+from keras_collators.ops.draws import Draws
 
 # A float32 in each of the two square outputs.
 _BYTES_PER_PAIR = 8
@@ -51,6 +49,8 @@ class PermutationLMCollator(RandomCollator):
     ([[5, 6]], [[[1.0, 1.0], [0.0, 1.0]]])
     """
 
+    writes = {"labels": "token", "perm_mask": "example", "target_mapping": "example"}
+
     def __init__(
         self,
         tokenizer: Any,
@@ -74,16 +74,11 @@ class PermutationLMCollator(RandomCollator):
         multiple = math.lcm(2, self.pad_to_multiple_of or 1)
         return dataclasses.replace(super()._layout, pad_to_multiple_of=multiple)
 
-    def _read(self, inputs: Mapping[str, Feature]) -> _features.Batch:
-        return _features.without_labels(super()._read(inputs))
-
-    def _finish(
-        self, tokens: Tensors, lengths: tf.Tensor | None, seed: tf.Tensor | None
-    ) -> Tensors:
-        ids = tokens["input_ids"]
-        with tf.control_dependencies(self._check_size(rows.size(ids, 0), rows.size(ids, 1))):
-            ids = tf.identity(ids)
-        return super()._finish({**tokens, "input_ids": ids}, lengths, seed)
+    def prepare(self, batch: Batch, draws: Draws) -> Outputs:
+        ids = batch["input_ids"]
+        height = rows.size(ids.row_splits, 0) - 1
+        with tf.control_dependencies(self._check_size(height, self._layout.width(batch.longest))):
+            return {"input_ids": ids.with_values(tf.identity(ids.values))}
 
     def _check_size(self, height: Any, width: Any) -> list[tf.Operation]:
         if not (isinstance(height, int) and isinstance(width, int)):
@@ -95,17 +90,17 @@ class PermutationLMCollator(RandomCollator):
         )
         return checks.require(size <= self.max_bytes, message, height, width, size)
 
-    def _derive(self, tokens: Tensors, real: tf.Tensor, seed: tf.Tensor | None) -> Tensors:
-        ids = tokens["input_ids"]
+    def transform(self, batch: Batch, draws: Draws) -> Outputs:
+        ids = batch["input_ids"]
         height, width = rows.size(ids, 0), rows.size(ids, 1)
-        outputs = {"target_mapping": permutation.identity(real)}
-        if seed is None or not self.plm_probability:
+        outputs = {"target_mapping": permutation.identity(batch.real)}
+        if draws.seed is None or not self.plm_probability:
             nothing_blocked = tf.zeros([height, width, width])
             return {**outputs, "labels": labels.nothing(ids), "perm_mask": nothing_blocked}
-        keys = draws.row_keys(seed, ids, real)
-        eligible = selection.ordinary_tokens(tokens, real, self.spec.special_token_ids)
-        spans = permutation.pick_spans(keys, ids, self.plm_probability, self.max_span_length)
-        targets = eligible & spans
+        keys = draws.keys()
+        eligible = selection.ordinary_tokens(batch, self.spec.special_token_ids)
+        picked = permutation.pick_spans(keys, ids, self.plm_probability, self.max_span_length)
+        targets = eligible & picked
         return {
             **outputs,
             "input_ids": replacement.hide(ids, targets, self._mask_id),

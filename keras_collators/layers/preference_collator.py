@@ -1,15 +1,18 @@
 """Chosen and rejected answers to one prompt."""
 
-from collections.abc import Mapping
+import dataclasses
 
 import keras
 import tensorflow as tf
 
-from keras_collators.features.conversion import Feature
-from keras_collators.layers import _features
-from keras_collators.layers._segments import Segments
-from keras_collators.layers.collator import Collator, Tensors
-from keras_collators.ops import labels, pairing
+from keras_collators.features.batch import Batch
+from keras_collators.layers.collation import Outputs
+from keras_collators.layers.collator import Collator
+from keras_collators.layers.segments import Segments
+from keras_collators.ops import (
+    labels,
+    pairing,
+)
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -19,7 +22,8 @@ class PreferenceCollator(Collator):
     Reads `prompt_ids`, `chosen_ids` and `rejected_ids` `[batch, tokens]`, and adds no special
     token. Returns `input_ids`, `completion_mask` and unshifted `labels` (the answer alone) as
     `[2 * batch, width]`, chosen rows first. Per-example features stay `[batch]`. Takes
-    `PaddingCollator`'s arguments: `truncation_side="left"` cuts the prompt, not the answer.
+    `PaddingCollator`'s arguments: `truncation_side="left"` cuts the prompt, alike for both answers,
+    and the ends of the answers only when one token of it is left.
 
     >>> collator = kc.PreferenceCollator(kc.TokenizerSpec(20, 0))
     >>> batch = collator({"prompt_ids": [[5]], "chosen_ids": [[6, 2]], "rejected_ids": [[2]]})
@@ -27,18 +31,25 @@ class PreferenceCollator(Collator):
     ([[5, 6, 2], [5, 2, 0]], [[0, 1, 1], [0, 1, 0]])
     """
 
-    def _collate(self, inputs: Mapping[str, Feature], seed: tf.Tensor | None) -> dict[str, Feature]:
-        segments = Segments(self._reader, inputs, ("prompt", "chosen", "rejected"))
-        _features.set_aside_example_labels(segments.others)
-        prompt, chosen, rejected = segments.stretches
-        prompts, answers = pairing.stack(prompt, prompt), pairing.stack(chosen, rejected)
-        lengths = prompts.length + answers.length
-        width = self._layout.width(segments.longest(lengths, [(0, 1), (0, 2)]))
-        self._check_lengths(lengths, width, self._layout)
-        index, stretch = pairing.join([prompts, answers], self._layout, width)
-        tokens = segments.gather(index, stretch >= 0)
-        tokens["completion_mask"] = tf.cast(stretch > 0, segments.dtype)
-        return {**segments.others, **self._finish(tokens, lengths, None)}
+    reads = dict.fromkeys(("prompt_ids", "chosen_ids", "rejected_ids"), "target")
+    writes = {"completion_mask": "token", "labels": "token"}
+    next_token_labels = True
 
-    def _derive(self, tokens: Tensors, real: tf.Tensor, seed: tf.Tensor | None) -> Tensors:
-        return {"labels": labels.causal(tokens, None)}
+    def prepare(self, batch: Batch) -> Outputs:
+        padder = self._padder()
+        segments = Segments(padder.reader, batch, ("prompt", "chosen", "rejected"))
+        prompt, chosen, rejected = segments.stretches
+        lengths = tf.concat([prompt.length + chosen.length, prompt.length + rejected.length], 0)
+        width = padder.width(lengths, segments.longest(lengths, [(0, 1), (0, 2)]))
+        if self.max_length and self.truncation_side == "left":
+            # Both answers must follow one prompt, and it keeps at least its last token.
+            room = tf.maximum(self.max_length - tf.maximum(chosen.length, rejected.length), 1)
+            prompt = prompt.cut(tf.minimum(prompt.length, room), "left")
+        layout = dataclasses.replace(padder.layout, truncation_side="right")
+        parts = [pairing.stack(prompt, prompt), pairing.stack(chosen, rejected)]
+        index, stretch = pairing.join(parts, layout, width)
+        segments.join(index, stretch >= 0)
+        return {"completion_mask": tf.cast(stretch > 0, segments.dtype)}
+
+    def transform(self, batch: Batch) -> Outputs:
+        return {"labels": labels.causal(batch, batch.real)}

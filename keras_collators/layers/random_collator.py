@@ -1,24 +1,41 @@
 """The base of collators that draw."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
+from keras_collators.features.batch import Batch
+from keras_collators.layers.collation import Hook, Outputs
 from keras_collators.layers.collator import Collator
-from keras_collators.ops import draws
+from keras_collators.ops import seeds
+from keras_collators.ops.draws import Draws
 
 
 class RandomCollator(Collator):
-    """Draws from the call's `seed`, or else from a series that the constructor's `seed` starts."""
+    """A `Collator` whose hooks also get `draws`, a `kc.ops.Draws`.
 
-    _draws = True
+    They follow from the call's `seed`, or else from a series that the constructor's `seed` starts.
+    With `training=False` no chance comes true.
+
+    >>> class TokenDropout(kc.RandomCollator):
+    ...     moves_tokens = True
+    ...
+    ...     def prepare(self, batch, draws):
+    ...         return kc.ops.keep_tokens(batch.tokens, ~draws.chance(0.1))
+    >>> layer = TokenDropout(kc.TokenizerSpec(20, 0))
+    >>> layer([[5, 6, 7]], training=False)["input_ids"].numpy().tolist()
+    [[5, 6, 7]]
+    """
+
+    uses_seed = True
 
     def __init__(self, tokenizer: Any, *, seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(tokenizer, **kwargs)
-        self.seed = Arguments(self).optional("seed", seed, -(2**63), 2**63 - 1)
-        self._seeds = draws.SeedSeries(self.seed)
+        self.seed = Arguments(self).seed(seed)
+        self._seeds = seeds.SeedSeries(type(self).__name__, self.seed)
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Any, *extra: Any, **kwargs: Any) -> Any:
@@ -27,6 +44,13 @@ class RandomCollator(Collator):
         if isinstance(seed, list | tuple) and any(map(tf.is_tensor, seed)):
             kwargs["seed"] = tf.stack([tf.cast(part, tf.int64) for part in seed])
         return super().__call__(inputs, *extra, **kwargs)
+
+    def _bound(self, hook: Callable[..., Outputs], padded: bool) -> Hook:
+        def run(batch: Batch, seed: tf.Tensor | None) -> Outputs:
+            real = batch.real if padded else None
+            return hook(batch, Draws(seed, batch.get("input_ids"), real, salt=int(padded)))
+
+        return run
 
     def _seed_for_call(self, training: bool | None, seed: Any) -> tf.Tensor | None:
         if training is not None and not training:
@@ -37,7 +61,7 @@ class RandomCollator(Collator):
             seed = tf.constant(np.asarray(seed))
         if not seed.dtype.is_integer or not seed.shape.is_compatible_with([2]):
             raise ValueError(
-                f"{self._title}: the `seed` of a call is two integers, such as [run, step], not "
-                f"{seed.dtype.name} of shape {seed.shape}."
+                f"{type(self).__name__}: the `seed` of a call is two integers, such as [run, "
+                f"step], not {seed.dtype.name} of shape {seed.shape}."
             )
         return tf.cast(tf.ensure_shape(seed, [2]), tf.int64)

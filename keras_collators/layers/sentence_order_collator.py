@@ -1,18 +1,19 @@
 """ALBERT's sentence-order prediction."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.features.conversion import Feature
-from keras_collators.layers._segments import Segments
+from keras_collators.features.batch import Batch
+from keras_collators.features.lengths import PAIR_SPECIAL_TOKENS
+from keras_collators.layers.collation import Outputs
 from keras_collators.layers.random_collator import RandomCollator
-from keras_collators.ops import draws, pairing
+from keras_collators.layers.segments import Segments
+from keras_collators.ops import pairing
+from keras_collators.ops.draws import Draws, chance, draw, row_keys
 
-_ADDED_TOKENS = 3
 # The stretches of a row are BOS, A, EOS, B, EOS.
 _START_OF_B = 3
 
@@ -37,43 +38,45 @@ class SentenceOrderCollator(RandomCollator):
     [[1, 7, 2, 5, 6, 2]]
     """
 
-    _has_kernel = False
+    reads = {"first_ids": "target", "second_ids": "target"}
+    writes = {"token_type_ids": "token", "sentence_order_label": "example"}
 
     def __init__(self, tokenizer: Any, *, swap_probability: float = 0.5, **kwargs: Any) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)
         self.swap_probability = check.number("swap_probability", swap_probability)
-        check.optional("max_length", self.max_length, _ADDED_TOKENS + 2)
+        check.optional("max_length", self.max_length, PAIR_SPECIAL_TOKENS + 2)
         self._require_token("BOS")
         self._require_token("EOS")
 
-    def _collate(self, inputs: Mapping[str, Feature], seed: tf.Tensor | None) -> dict[str, Feature]:
-        segments = Segments(self._reader, inputs, ("first", "second"))
+    def prepare(self, batch: Batch, draws: Draws) -> Outputs:
+        padder = self._padder()
+        segments = Segments(padder.reader, batch, ("first", "second"))
         first, second = segments.stretches
-        lengths = first.length + second.length + _ADDED_TOKENS
-        width = self._layout.width(segments.longest(lengths, [(0, 1)], _ADDED_TOKENS))
-        self._check_lengths(lengths, width, self._layout)
+        lengths = first.length + second.length + PAIR_SPECIAL_TOKENS
+        width = padder.width(lengths, segments.longest(lengths, [(0, 1)], PAIR_SPECIAL_TOKENS))
         if self.max_length:
             kept = pairing.longest_first(
-                first.length, second.length, self.max_length - _ADDED_TOKENS, odd_to_first=True
+                first.length,
+                second.length,
+                self.max_length - PAIR_SPECIAL_TOKENS,
+                odd_to_first=True,
             )
             first = first.cut(kept[0], self.truncation_side)
             second = second.cut(kept[1], self.truncation_side)
 
         swapped = tf.zeros_like(lengths, tf.bool)
-        if seed is not None:
-            keys = draws.row_keys(seed, *segments.sample([first, second]))
-            swapped = draws.chance(draws.draw(keys, 0, stream=3), self.swap_probability)[:, 0]
+        if draws.seed is not None:
+            keys = row_keys(draws.seed, *segments.sample([first, second]))
+            swapped = chance(draw(keys, 0, stream=3), self.swap_probability)[:, 0]
         one = tf.ones_like(lengths)
         bos, eos = (pairing.Stretch(one * (segments.size + index), one) for index in (0, 1))
         a, b = pairing.choose(swapped, second, first), pairing.choose(swapped, first, second)
         index, stretch = pairing.join([bos, a, eos, b, eos], self._layout, width)
 
         added = [self._require_token("BOS"), self._require_token("EOS")]
-        tokens = segments.gather(index, stretch >= 0, added)
-        tokens["token_type_ids"] = tf.cast(stretch >= _START_OF_B, segments.dtype)
+        segments.join(index, stretch >= 0, added)
         return {
-            **segments.others,
-            **self._finish(tokens, lengths, None),
+            "token_type_ids": tf.cast(stretch >= _START_OF_B, segments.dtype),
             "sentence_order_label": tf.cast(swapped, segments.dtype),
         }

@@ -8,11 +8,21 @@ import keras
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.features.conversion import Feature
-from keras_collators.layers.collator import Collator, Tensors
-from keras_collators.ops import checks, labels, padding, rows
+from keras_collators.features import table
+from keras_collators.features.batch import Batch
+from keras_collators.layers.collation import Outputs
+from keras_collators.layers.collator import Collator
+from keras_collators.layers.padder import Padder, Tensors
+from keras_collators.ops import (
+    checks,
+    labels,
+    padding,
+    rows,
+    vocabulary,
+)
+from keras_collators.ops.rows import Feature
 
-_TARGET_KEYS = ("decoder_input_ids", "decoder_attention_mask", "loss_weights")
+_WITH_LABELS = ("decoder_input_ids", "decoder_attention_mask", "loss_weights")
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -36,7 +46,8 @@ class Seq2SeqCollator(Collator):
     ([[7, 8, 2], [2, -100, -100]], [[1, 7, 8], [1, 2, 0]])
     """
 
-    _has_kernel = False
+    may_read = dict.fromkeys(table.LABEL_KEYS, "target")
+    writes = {"labels": "target"}
 
     def __init__(
         self,
@@ -55,54 +66,84 @@ class Seq2SeqCollator(Collator):
             "decoder_start_token_id", decoder_start_token_id, 0, 2**31 - 1
         )
 
-    def _default_pad_values(self) -> dict[str, int]:
-        return {**super()._default_pad_values(), "labels": self.label_pad_token_id}
-
-    def _collate(self, inputs: Mapping[str, Feature], seed: tf.Tensor | None) -> dict[str, Feature]:
-        key = next((name for name in ("labels", "label", "label_ids") if name in inputs), None)
-        if key is None:
-            return super()._collate(inputs, seed)
-        source = dict(inputs)
-        target = {name: source.pop(name) for name in (key, *_TARGET_KEYS) if name in source}
-        outputs = super()._collate(source, seed)
-        outputs.update(self._pad_target(target, key, outputs["input_ids"].dtype))
-        sources, targets = (rows.size(outputs[name], 0) for name in ("input_ids", "labels"))
+    def prepare(self, batch: Batch) -> Outputs:
+        if "labels" not in batch:
+            if "label" in batch:
+                self._padder().reader.ids({"labels": batch["label"]}, "labels")
+            return {}
+        targets = batch.having("target")
+        outputs = self._pad_labels(targets, batch["input_ids"].dtype)
+        sources, count = (
+            rows.size(batch["input_ids"].row_splits, 0) - 1,
+            rows.size(outputs["labels"], 0),
+        )
         message = "Seq2SeqCollator got {} rows of `labels` for {} sources. Give one for each."
-        checks.require(sources == targets, message, targets, sources)
+        checks.require(sources == count, message, count, sources)
+        padder = self._target_padder()
+        for name in targets.keys() & self.features.keys() - outputs.keys():
+            own = rows.as_ragged(targets[name])
+            width = padder.width(rows.lengths(own), rows.longest(targets[name]))
+            outputs[name] = padder.layout.pad(own, width, padder.reader.fill(name, own))
         return outputs
 
-    def _pad_target(self, target: dict[str, Feature], key: str, dtype: tf.DType) -> Tensors:
-        """Treats the labels as the ids of a batch of their own."""
-        pad_id, ignored = self.spec.pad_token_id or 0, int(self.pad_value("labels"))
-        fills = {**self.pad_values, "input_ids": ignored, "inputs": pad_id}
-        reader = dataclasses.replace(self._reader, pad_values=fills)
-        ids = target[key] = tf.cast(reader.ids(target, key), dtype)
-        if "decoder_input_ids" in target:
-            target["inputs"] = tf.cast(target.pop("decoder_input_ids"), dtype)
-        if "decoder_attention_mask" in target:
-            target["attention_mask"] = target.pop("decoder_attention_mask")
-        has_mask = "attention_mask" in target
-        if not has_mask and not isinstance(ids, tf.RaggedTensor):
-            # Tokenizers pad labels with the pad id, and collators with -100.
-            filler = tf.equal(ids, ignored)
-            if reader.telltale_pad_id is not None:
-                filler |= tf.equal(ids, pad_id)
-            target["attention_mask"] = padding.outside_run(filler, reader.padding_side)
+    def _target_padder(self) -> Padder:
+        padder, limit = self._padder(), self.max_target_length or self.max_length
+        pad_values = padder.reader.pad_values
+        reader = dataclasses.replace(
+            padder.reader, pad_values={**pad_values, "input_ids": pad_values["labels"]}
+        )
+        layout = dataclasses.replace(padder.layout, max_length=limit)
+        rearranges = padder.rearranges or bool(limit)
+        return dataclasses.replace(padder, reader=reader, layout=layout, rearranges=rearranges)
 
-        limit = self.max_target_length or self.max_length
-        layout = dataclasses.replace(self._layout, max_length=limit)
-        tokens, lengths = self._pad(reader.read(target, key).tokens, layout, reader)
-        padded = tokens["input_ids"]
-        outputs = {"labels": padded, "loss_weights": tokens.get("loss_weights")}
-        if "attention_mask" in tokens:
-            real = reader.real(tokens)
-            outputs["labels"] = padded = labels.only(real, padded, ignored)
+    def _pad_labels(self, targets: Mapping[str, Feature], dtype: tf.DType) -> Tensors:
+        """Treats the labels as the ids of a batch of their own."""
+        padder = self._target_padder()
+        reader, ignored = padder.reader, int(self.pad_value("labels"))
+        given = tf.cast(reader.ids(targets, "labels"), dtype)
+        tokens = {"input_ids": given} | {
+            name: feature
+            for name, feature in targets.items()
+            if name != "labels"
+            # The padding of a dense feature is known only from the labels beside it.
+            if name in _WITH_LABELS or (name in self.features and _are_dense_alike(feature, given))
+        }
+        if "decoder_input_ids" in tokens:
+            tokens["decoder_input_ids"] = tf.cast(tokens["decoder_input_ids"], dtype)
+        has_mask = "decoder_attention_mask" in tokens
+        if has_mask:
+            tokens["attention_mask"] = tf.cast(tokens.pop("decoder_attention_mask"), dtype)
+        elif not isinstance(given, tf.RaggedTensor):
+            tokens["attention_mask"] = padding.outside_run(
+                self._fillers(given), reader.padding_side
+            )
+        tokens = reader.line_up(tokens, "labels")
+        if "attention_mask" not in tokens:
+            flags = given.with_values(~self._fillers(given.values))
+            tokens = rows.keep_tokens(tokens, rows.trimmed(flags, [reader.padding_side]))
+
+        outputs, lengths = padder.pad(tokens, rows.longest(given))
+        padded = outputs.pop("input_ids")
+        if "attention_mask" in outputs:
+            real = tf.cast(outputs.pop("attention_mask"), tf.bool)
+            padded = labels.only(real, padded, ignored)
         else:
-            real = layout.real(lengths, rows.size(padded, 1))
-        inputs, start_id = tokens.get("inputs"), self.decoder_start_token_id
-        if inputs is None and start_id is not None:
+            real = padder.layout.real(lengths, rows.size(padded, 1))
+        start_id, pad_id = self.decoder_start_token_id, self.spec.pad_token_id or 0
+        if "decoder_input_ids" not in outputs and start_id is not None:
             inputs = labels.decoder_inputs(padded, real, start_id, pad_id, ignored)
-        outputs["decoder_input_ids"] = inputs
-        if inputs is not None or has_mask:
+            outputs["decoder_input_ids"] = inputs
+        if "decoder_input_ids" in outputs or has_mask:
             outputs["decoder_attention_mask"] = tf.cast(real, dtype)
-        return {name: value for name, value in outputs.items() if value is not None}
+        return {**outputs, "labels": padded}
+
+    def _fillers(self, values: tf.Tensor) -> tf.Tensor:
+        """Tokenizers pad labels with the pad id, and collators with -100."""
+        padding_id = self._padder().reader.padding_id
+        fillers = {int(self.pad_value("labels")), *([] if padding_id is None else [padding_id])}
+        return vocabulary.among(values, fillers)
+
+
+def _are_dense_alike(feature: Feature, like: Feature) -> bool:
+    dense = not isinstance(feature, tf.RaggedTensor) and not isinstance(like, tf.RaggedTensor)
+    return dense and feature.shape[1:2] == like.shape[1:2]

@@ -8,8 +8,8 @@ import keras
 from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
 from keras_collators.features import conversion
-from keras_collators.features.conversion import Feature
 from keras_collators.ops import stripping
+from keras_collators.ops.rows import Feature
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")

@@ -7,10 +7,18 @@ import keras
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.features.conversion import Feature
-from keras_collators.layers._features import Batch
-from keras_collators.layers.collator import Collator, Tensors
-from keras_collators.ops import checks, labels, rows
+from keras_collators.features import table
+from keras_collators.features.batch import Batch
+from keras_collators.features.roles import Reading
+from keras_collators.layers.collation import Outputs
+from keras_collators.layers.collator import Collator
+from keras_collators.ops import (
+    checks,
+    labels,
+    rows,
+    words,
+)
+from keras_collators.ops.rows import Feature
 
 _MAX_LABELS = 2**20
 
@@ -25,6 +33,7 @@ class TokenClassificationCollator(Collator):
         label_all_tokens: Labels every piece of a word, not only the first.
         b_to_i: With `label_all_tokens`, the label that later pieces get for each label: a list
             indexed by label, or a dict. Labels that it leaves out stay as they are.
+        labelled_text: The text of a pair that `word_labels` are for: "first" or "last".
 
     Reads `labels` `[batch, tokens]`, or `word_labels` `[batch, words]` with `word_ids`
     `[batch, tokens]` (-1 or None outside words). Returns `labels` `[batch, width]`, or none if it
@@ -36,8 +45,8 @@ class TokenClassificationCollator(Collator):
     [[-100, 3, -100, 0]]
     """
 
-    _token_labels = True
-    _has_kernel = False
+    may_read = dict.fromkeys(table.LABEL_KEYS, "token")
+    writes = {"labels": "token"}
 
     def __init__(
         self,
@@ -46,12 +55,14 @@ class TokenClassificationCollator(Collator):
         label_pad_token_id: int = -100,
         label_all_tokens: bool = False,
         b_to_i: Sequence[int] | Mapping[int, int] | None = None,
+        labelled_text: str = "last",
         **kwargs: Any,
     ) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)
         self.label_pad_token_id = check.label("label_pad_token_id", label_pad_token_id)
         self.label_all_tokens = check.flag("label_all_tokens", label_all_tokens)
+        self.labelled_text = check.choice("labelled_text", labelled_text, ("first", "last"))
         if isinstance(b_to_i, Mapping):
             last = max((check.integer("b_to_i", key, 0, _MAX_LABELS) for key in b_to_i), default=-1)
             b_to_i = [b_to_i.get(label, label) for label in range(last + 1)]
@@ -62,38 +73,41 @@ class TokenClassificationCollator(Collator):
                 "label. Set label_all_tokens=True."
             )
 
-    def _default_pad_values(self) -> dict[str, int]:
-        return {**super()._default_pad_values(), "labels": self.label_pad_token_id}
-
-    def _read(self, inputs: Mapping[str, Feature]) -> Batch:
-        batch = super()._read(inputs)
-        if "labels" in batch.others:
-            raise ValueError(
-                "TokenClassificationCollator needs a label for each token, and `labels` has shape "
-                f"{batch.others['labels'].shape}. For one label per example use PaddingCollator."
-            )
-        if "word_labels" in batch.others:
-            if "labels" in batch.tokens or "word_ids" not in batch.tokens:
+    def prepare(self, batch: Batch) -> Outputs:
+        if "word_labels" not in batch:
+            if "label" in batch and "labels" not in batch:
                 raise ValueError(
-                    "TokenClassificationCollator takes either `labels`, or `word_labels` with "
-                    f"`word_ids`, and this batch has {sorted(inputs)}."
+                    "TokenClassificationCollator needs a label for each token, and `labels` has "
+                    f"shape {batch['label'].shape}. For one label per example use PaddingCollator."
                 )
-            batch.tokens["labels"] = self._align(batch.others.pop("word_labels"), batch)
-        return batch
+            if "labels" in batch:
+                batch.readings["labels"] = Reading("token", aligned=True)
+            return {}
+        if "labels" in batch or "word_ids" not in batch:
+            raise ValueError(
+                "TokenClassificationCollator takes either `labels`, or `word_labels` with "
+                f"`word_ids`, and this batch has {sorted(batch)}."
+            )
+        return {"labels": self._align(batch.take("word_labels"), self._labelled_words(batch))}
 
-    def _align(self, word_labels: Feature, batch: Batch) -> Feature:
+    def _labelled_words(self, batch: Batch) -> tf.RaggedTensor:
+        """`word_ids`, with -1 in the text of a pair that the labels are not for."""
+        word_ids = batch["word_ids"]
+        marks = [batch[name].values for name in ("sequence_ids", "token_type_ids") if name in batch]
+        wanted = words.in_text(word_ids, marks, self.labelled_text)
+        return word_ids.with_values(labels.only(wanted, word_ids.values, -1))
+
+    def _align(self, word_labels: Feature, word_ids: tf.RaggedTensor) -> tf.RaggedTensor:
         if not word_labels.dtype.is_integer or word_labels.shape.rank != 2:
             raise TypeError(
                 "TokenClassificationCollator: `word_labels` must be integers of shape [batch, "
                 f"words], not {word_labels.dtype.name} of shape {word_labels.shape}."
             )
-        word_labels = rows.as_ragged(tf.cast(word_labels, batch.ids.dtype))
-        word_ids = rows.as_ragged(batch.tokens["word_ids"])
+        word_labels = rows.as_ragged(tf.cast(word_labels, word_ids.dtype))
         self._check_word_counts(word_ids, rows.lengths(word_labels))
-        aligned = labels.on_pieces(
+        return labels.on_pieces(
             word_labels, word_ids, self.label_pad_token_id, self.label_all_tokens, self.b_to_i
         )
-        return aligned if batch.is_ragged else tf.reshape(aligned.values, tf.shape(batch.ids))
 
     def _check_word_counts(self, word_ids: tf.RaggedTensor, label_counts: tf.Tensor) -> None:
         row, _ = rows.locate(rows.splits(word_ids), rows.size(word_ids.values, 0))
@@ -106,13 +120,3 @@ class TokenClassificationCollator(Collator):
             "`word_labels` has only {}. Give every word a label."
         )
         checks.require(tf.reduce_all(needed <= label_counts), message, needed, label_counts)
-
-    def _complete(
-        self, tokens: Tensors, lengths: tf.Tensor | None, seed: tf.Tensor | None
-    ) -> Tensors:
-        outputs = super()._complete(tokens, lengths, seed)
-        # Labels that came already padded may hold anything under the padding.
-        if "labels" in tokens and (lengths is None or "attention_mask" in tokens):
-            real = self._reader.real(tokens)
-            outputs["labels"] = labels.only(real, tokens["labels"], self.label_pad_token_id)
-        return outputs

@@ -33,24 +33,21 @@ def without_xla() -> Iterator[None]:
 
 
 class Kernel:
-    """A function that XLA compiles on its own, unless the caller is compiled or has opted out.
+    """Has XLA compile a function on its own, unless the caller is compiled or has opted out.
 
     Not trackable, so a SavedModel holds only the traces that its own functions call.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self) -> None:
         self._compiled: dict[str, Callable[..., Any]] = {}
 
-    def __call__(self, *args: Any, settings: str = "") -> Any:
-        """Runs the function. Traces are shared between calls with equal `settings`."""
+    def __call__(self, function: Callable[..., Any], settings: str, *args: Any) -> Any:
+        """Runs the function. The first one given stands for all with equal `settings`."""
         if in_xla() or not _allowed.get():
-            return self._function(*args)
+            return function(*args)
         if settings not in self._compiled:
-            self._compiled[settings] = tf.function(
-                self._function, jit_compile=True, autograph=False
-            )
+            self._compiled[settings] = tf.function(function, jit_compile=True, autograph=False)
         return self._compiled[settings](*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self._function,)
+        return Kernel, ()

@@ -1,5 +1,7 @@
 """Random bits from an integer hash, so eager, graph and XLA runs agree on every device."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +9,6 @@ import tensorflow as tf
 
 from keras_collators.ops import rows
 
-_PHILOX = 1
 _GOLDEN_32 = 0x9E3779B1
 _GOLDEN_64 = 0x9E3779B97F4A7C15
 # Each stream reads its own stretch of a row's sequence, and no row is this long.
@@ -21,25 +22,55 @@ class RowKeys(NamedTuple):
     high: tf.Tensor
 
 
-class SeedSeries(tf.Module):
-    """A new seed for each call, also when calls run at the same moment or on replicas."""
+class Draws:
+    """The random numbers of one call of a collator. Each method call draws new ones.
 
-    def __init__(self, seed: int | None) -> None:
-        super().__init__()
-        with tf.init_scope():
-            if seed is None:
-                seed = tf.random.uniform([], maxval=tf.int64.max, dtype=tf.int64)
-            self.state = tf.Variable(tf.stack([0, 0, tf.cast(seed, tf.int64)]), trainable=False)
+    They follow from the seed, the row's number and its tokens, and have the form of `input_ids`:
+    ragged in `prepare`, dense in `transform`. With `per="row"` they are one column.
 
-    def next(self) -> tf.Tensor:
-        self.state.read_value()  # How `model.export()` learns that the variable is in use.
-        # This op reads and advances under one lock. `assign_add` then a read would race.
-        state = tf.raw_ops.RngReadAndSkip(
-            resource=self.state.handle, alg=_PHILOX, delta=tf.constant(1, tf.uint64)
-        )
-        context = tf.distribute.get_replica_context()
-        replica = 0 if context is None else context.replica_id_in_sync_group
-        return tf.stack([state[2], state[0] + tf.cast(replica, tf.int64) * 2**48])
+    Attributes:
+        seed: Two integers, or None in inference, where no chance comes true and integers are 0.
+    """
+
+    def __init__(
+        self,
+        seed: tf.Tensor | None,
+        ids: rows.Feature | None,
+        real: tf.Tensor | None,
+        salt: int = 0,
+    ) -> None:
+        self.seed, self._ids, self._real = seed, ids, real
+        self._calls = itertools.count(salt * 2**16 + 1)
+
+    def keys(self) -> RowKeys:
+        """The keys of the rows of a padded batch, for `draw`."""
+        return row_keys(self.seed, self._ids, self._real)
+
+    def chance(self, probability: float, per: str = "token") -> rows.Feature:
+        """True with `probability`."""
+        return self._each(lambda bits: chance(bits, 0 if self.seed is None else probability), per)
+
+    def integers(self, limit: Any, per: str = "token") -> rows.Feature:
+        """Uniform int32 from 0 to `limit - 1`. In `transform` the limit may be a tensor."""
+        return self._each(lambda bits: below(bits, tf.maximum(limit, 1)), per)
+
+    def _each(self, convert: Callable[[tf.Tensor], tf.Tensor], per: str) -> rows.Feature:
+        if per not in ("token", "row") or self._ids is None:
+            raise ValueError(f'Draws need `input_ids`, and per="token" or "row", not {per!r}.')
+        ids, step = self._ids, np.array([0, next(self._calls) * 2**32])
+        seed = tf.zeros([2], tf.int64) if self.seed is None else self.seed + step
+        active = np.uint32(self.seed is not None)
+        if not isinstance(ids, tf.RaggedTensor):
+            slots = rows.columns(ids) if per == "token" else 0
+            return convert(draw(row_keys(seed, ids, self._real), slots, stream=0) * active)
+        row, place = rows.locate(rows.splits(ids), rows.size(ids.values, 0))
+        terms = tf.cast(_weighted(ids.values, place), tf.int64)
+        content = tf.math.unsorted_segment_sum(terms, row, rows.size(ids.row_splits, 0))[:-1]
+        keys = _keys(seed, tf.cast(content, tf.uint32))
+        if per == "row":
+            return convert(draw(keys, 0, stream=0) * active)
+        keys = RowKeys(*(tf.gather(tf.pad(half[:, 0], [[0, 1]]), row) for half in keys))
+        return ids.with_values(convert(draw(keys, place, stream=0) * active))
 
 
 def row_keys(seed: tf.Tensor, ids: tf.Tensor, real: tf.Tensor) -> RowKeys:
@@ -47,10 +78,17 @@ def row_keys(seed: tf.Tensor, ids: tf.Tensor, real: tf.Tensor) -> RowKeys:
 
     The tokens count because tf.data service workers all get the same seeds.
     """
-    weights = _mix_32(tf.cast(rows.columns(ids), tf.uint32), np.uint32(_GOLDEN_32), np.uint32(0))
-    terms = (tf.cast(ids, tf.uint32) + 1) * tf.bitwise.bitwise_or(weights, 1)
-    content = tf.reduce_sum(tf.where(real, terms, tf.constant(0, tf.uint32)), axis=1)
-    row = tf.cast(tf.range(rows.size(ids, 0)), tf.uint64)
+    terms = _weighted(ids, rows.columns(ids))
+    return _keys(seed, tf.reduce_sum(tf.where(real, terms, tf.constant(0, tf.uint32)), axis=1))
+
+
+def _weighted(ids: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    weights = _mix_32(tf.cast(places, tf.uint32), np.uint32(_GOLDEN_32), np.uint32(0))
+    return (tf.cast(ids, tf.uint32) + 1) * tf.bitwise.bitwise_or(weights, 1)
+
+
+def _keys(seed: tf.Tensor, content: tf.Tensor) -> RowKeys:
+    row = tf.cast(tf.range(rows.size(content, 0)), tf.uint64)
     words = _mix_64(tf.cast(seed, tf.uint64) + np.array([_GOLDEN_64, _GOLDEN_32], np.uint64))
     identity = tf.bitwise.left_shift(row, 32) + tf.cast(content, tf.uint64)
     key = _mix_64(tf.reduce_sum(words) + identity * np.uint64(_GOLDEN_64))[:, tf.newaxis]

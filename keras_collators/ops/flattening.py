@@ -15,7 +15,10 @@ def number_documents(starts: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
 
 def offsets(numbers: tf.Tensor, total: tf.Tensor, count: Any) -> tf.Tensor:
     """Where the first `count` numbered documents begin, and the last one ends."""
-    return tf.minimum(tf.searchsorted(numbers, tf.range(1, count + 2)) - 1, total)
+    # XLA's `searchsorted` would compare every token with every document.
+    tokens = tf.minimum(numbers[1:], count + 1)
+    sizes = tf.math.unsorted_segment_sum(tf.ones_like(tokens), tokens, count + 2)
+    return tf.minimum(tf.cumsum(sizes)[:-1], total)
 
 
 def resize(bounds: tf.Tensor, count: int) -> tf.Tensor:
@@ -26,8 +29,12 @@ def resize(bounds: tf.Tensor, count: int) -> tf.Tensor:
 def document_starts(document_ids: tf.RaggedTensor) -> tf.Tensor:
     """Marks the first token of each document in packed rows."""
     values = document_ids.values
-    _, place = rows.locate(rows.splits(document_ids), rows.size(values, 0))
-    return tf.equal(place, 0) | tf.not_equal(values, rows.previous(values, 0))
+    total = rows.size(values, 0)
+    # A masked token inside a document has the number 0.
+    known = rows.latest(tf.not_equal(values, 0))
+    values = rows.gather(values, known, known >= 0, 0)
+    changes = tf.not_equal(values, rows.previous(values, 0))
+    return rows.flagged(rows.splits(document_ids), total) | changes
 
 
 def pad(values: tf.Tensor, total: tf.Tensor, width: Any, fill: Any) -> tf.Tensor:

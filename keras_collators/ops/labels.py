@@ -7,9 +7,12 @@ import tensorflow as tf
 from keras_collators.ops import rows
 
 IGNORED = -100
+COMPLETION_KEYS = ("completion_mask", "assistant_masks")
 
 
 def only(targets: tf.Tensor, labels: tf.Tensor, ignored: int = IGNORED) -> tf.Tensor:
+    """`labels` where `targets` is true, and elsewhere the label that the loss ignores."""
+    targets = targets[(..., *[tf.newaxis] * (labels.shape.rank - targets.shape.rank))]
     return tf.where(targets, labels, tf.constant(ignored, labels.dtype))
 
 
@@ -21,7 +24,7 @@ def nothing(ids: tf.Tensor) -> tf.Tensor:
 def causal(tokens: Mapping[str, tf.Tensor], real: tf.Tensor | None) -> tf.Tensor:
     """The given labels or else the ids, ignored at padding and outside a completion."""
     labels = tokens.get("labels", tokens["input_ids"])
-    for name in ("completion_mask", "assistant_masks"):
+    for name in COMPLETION_KEYS:
         if name in tokens:
             labels = only(tf.not_equal(tokens[name], 0), labels)
     return labels if real is None else only(real, labels)

@@ -11,6 +11,7 @@ from keras_collators.ops import compilation, rows
 _PLAN_SIZES = tuple(64 * 4**step for step in range(7))
 # A row's rank is its tokens times this, plus the rows after it: fuller wins, and then earlier.
 _ROW_STRIDE = _PLAN_SIZES[-1]
+_KERNEL = compilation.Kernel()
 
 
 class Pieces(NamedTuple):
@@ -91,7 +92,10 @@ class Grid:
     def marks(self) -> tuple[tf.Tensor, tf.Tensor]:
         """Each cell's piece, from 1 in each row and 0 at padding, and its place in its run."""
         runs = self._runs
-        first_of_row = tf.searchsorted(self._start, runs.row * self._width)
+        # XLA's `searchsorted` would compare every run with every other.
+        row = tf.minimum(self._start // self._width, self._height)
+        counts = tf.math.unsorted_segment_sum(tf.ones_like(row), row, self._height + 1)
+        first_of_row = tf.gather(rows.running_total(counts), row)
         number = tf.range(1, rows.size(runs.row, 0) + 1) - first_of_row
         number = tf.where(runs.source < self._most_tokens, number, 0)
         places = self._count_from(tf.zeros_like(number))
@@ -124,7 +128,9 @@ def _assign(lengths: tf.Tensor, capacity: int, most_tokens: Any) -> tuple[tf.Ten
     height = _plan_size(most_tokens // capacity * 2 + 2, size)
     longest_first, order = tf.math.top_k(tf.pad(lengths, [[0, size - count]]), size)
     last_row = tf.cast(height - 1, tf.int64)
-    chosen = _fill_rows(
+    chosen = _KERNEL(
+        _fill_rows,
+        "",
         tf.cast(tf.reshape(longest_first, [size]), tf.int64) * _ROW_STRIDE,
         last_row - tf.range(last_row + 1),
         tf.constant((capacity + 1) * _ROW_STRIDE, tf.int64),
@@ -142,7 +148,6 @@ def _plan_size(count: Any, limit: Any = _PLAN_SIZES[-1]) -> Any:
     return tf.minimum(tf.reduce_min(tf.where(sizes >= count, sizes, limit)), limit)
 
 
-@compilation.Kernel
 def _fill_rows(lengths: tf.Tensor, ranks: tf.Tensor, too_full: tf.Tensor) -> tf.Tensor:
     """Adds each length in turn to the highest rank that has room, and returns that rank."""
     filled = tf.reduce_sum(tf.cast(lengths > 0, tf.int32))

@@ -98,6 +98,13 @@ def between_ends(real: tf.Tensor) -> tf.Tensor:
     return outside_run(~real, "right") & outside_run(~real, "left")
 
 
-def positions(real: tf.Tensor, start: int) -> tf.Tensor:
-    """Counts real tokens from `start`, with 0 at padding."""
-    return tf.where(real, rows.count_so_far(real) + (start - 1), 0)
+def positions(real: tf.Tensor, start: int, documents: tf.Tensor | None = None) -> tf.Tensor:
+    """Counts real tokens from `start`, anew in each of the `documents`, with 0 at padding."""
+    count = rows.count_so_far(real)
+    if documents is not None:
+        starts = tf.reshape(real & tf.not_equal(documents, rows.previous(documents, 0)), [-1])
+        first = rows.latest(starts)
+        count -= (
+            rows.in_form_of(real, rows.gather(tf.reshape(count, [-1]), first, first >= 0, 1)) - 1
+        )
+    return tf.where(real, count + (start - 1), 0)

@@ -8,6 +8,7 @@ from keras_collators.ops import draws, vocabulary
 
 
 def hide(ids: tf.Tensor, hidden: tf.Tensor, mask_id: int) -> tf.Tensor:
+    """The ids, with `mask_id` where `hidden` is true."""
     return tf.where(hidden, tf.constant(mask_id, ids.dtype), ids)
 
 

@@ -4,14 +4,15 @@ Under XLA the size of a tensor can't depend on values, so dropping tokens leaves
 after the last row. Everything here reads rows through their splits and never sees those.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from keras_collators.ops import compilation
 
+Feature: TypeAlias = tf.Tensor | tf.RaggedTensor
 Rows = dict[str, tf.RaggedTensor]
 
 _BITS = (1 << np.arange(32)).astype(np.uint32)
@@ -41,6 +42,11 @@ def largest(values: tf.Tensor) -> tf.Tensor:
     return tf.maximum(tf.reduce_max(values), 0)
 
 
+def longest(tensor: Any) -> Any:
+    """The length of the longest row: a Python int where a dense width is static."""
+    return largest(lengths(tensor)) if isinstance(tensor, tf.RaggedTensor) else size(tensor, 1)
+
+
 def running_total(counts: tf.Tensor) -> tf.Tensor:
     """The splits of rows that have these lengths."""
     return tf.pad(tf.cumsum(tf.cast(counts, tf.int32)), [[1, 0]])
@@ -54,6 +60,21 @@ def as_ragged(tensor: Any) -> tf.RaggedTensor:
     trailing = [size(tensor, axis) for axis in range(2, tensor.shape.rank)]
     values = tf.reshape(tensor, [height * width, *trailing])
     return tf.RaggedTensor.from_row_splits(values, tf.range(height + 1) * width, validate=False)
+
+
+def in_form_of(like: Any, values: tf.Tensor) -> Any:
+    """Flat values, one for each cell, as rows that are ragged or dense as `like`'s are."""
+    if isinstance(like, tf.RaggedTensor):
+        return like.with_values(values)
+    trailing = [size(values, axis) for axis in range(1, values.shape.rank)]
+    return tf.reshape(values, [size(like, 0), size(like, 1), *trailing])
+
+
+def unless(
+    skip: Callable[[], tf.Tensor], result: Callable[[], Any], work: Callable[[], Any]
+) -> Any:
+    """`work()`, or where `skip()` says that it is the same, the cheap `result()`."""
+    return work() if compilation.in_xla() else tf.cond(skip(), result, work)
 
 
 def locate(row_splits: tf.Tensor, total: Any) -> tuple[tf.Tensor, tf.Tensor]:
@@ -127,13 +148,72 @@ def keep(features: Mapping[str, tf.RaggedTensor], wanted: tf.Tensor) -> Rows:
         kept = {name: tf.gather(value, source) for name, value in values.items()}
         return kept, tf.gather(before, old_splits)
 
-    if compilation.in_xla():
-        kept, new_splits = compact()
-    else:
-        kept, new_splits = tf.cond(tf.reduce_all(wanted), lambda: (values, old_splits), compact)
+    kept, new_splits = unless(lambda: tf.reduce_all(wanted), lambda: (values, old_splits), compact)
     first, *_ = kept.values()
     template = tf.RaggedTensor.from_row_splits(first, new_splits, validate=False)
     return {name: template.with_values(value) for name, value in kept.items()}
+
+
+def keep_tokens(features: Mapping[str, Any], wanted: Any) -> Rows:
+    """Keeps the tokens that `wanted` marks, in all features, as ragged rows. None keeps all.
+
+    >>> tokens = {"input_ids": tf.ragged.constant([[5, 6, 7], [8]])}
+    >>> kc.ops.keep_tokens(tokens, tokens["input_ids"] > 5)["input_ids"].to_list()
+    [[6, 7], [8]]
+    """
+    if wanted is None:
+        return dict(features)
+    ragged = {name: as_ragged(feature) for name, feature in features.items()}
+    return keep(ragged, as_ragged(wanted).values)
+
+
+def put_back(kept: tf.RaggedTensor, wanted: Any, fill: Any) -> Any:
+    """Undoes `keep_tokens` for one feature, with `fill` in the cells that were left out."""
+    if wanted is None:
+        return kept
+    flags = as_ragged(wanted).values
+    return in_form_of(wanted, gather(kept.values, running_total(flags)[:-1], flags, fill))
+
+
+def trimmed(flags: tf.RaggedTensor, sides: Collection[str]) -> tf.RaggedTensor:
+    """Sets every flag but the runs of unset ones at the given ends of each row.
+
+    flags             0 1 0 1 0
+    both sides        0 1 1 1 0
+    """
+
+    def work() -> tf.Tensor:
+        before = running_total(flags.values)
+        at_bounds = tf.gather(before, splits(flags))
+        inside = tf.ones_like(flags.values)
+        if "left" in sides:
+            inside &= before[1:] > spread(at_bounds[:-1], flags).values
+        if "right" in sides:
+            inside &= before[:-1] < spread(at_bounds[1:], flags).values
+        return inside
+
+    return flags.with_values(
+        unless(lambda: tf.reduce_all(flags.values), lambda: flags.values, work)
+    )
+
+
+def flagged(index: tf.Tensor, total: Any) -> tf.Tensor:
+    """`total` flags, set at each `index` that lies among them."""
+    valid = tf.where(index < total, index, -1)
+    return tf.math.unsorted_segment_sum(tf.ones_like(index), valid, total) > 0
+
+
+def latest(flags: tf.Tensor) -> tf.Tensor:
+    """For each of a list of flags, the index of the last one that is set so far, or -1.
+
+    flags    0  1  0  1  0
+    result  -1  1  1  3  3
+    """
+    total, number = size(flags, 0), running_total(flags)[1:]
+    where = tf.math.unsorted_segment_sum(
+        tf.range(total) + 1, tf.where(flags, number, -1), total + 1
+    )
+    return tf.gather(where, number) - 1
 
 
 def cut(features: Mapping[str, tf.RaggedTensor], limit: int, side: str) -> Rows:

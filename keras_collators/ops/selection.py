@@ -9,13 +9,12 @@ import tensorflow as tf
 from keras_collators.ops import draws, rows, vocabulary
 
 
-def ordinary_tokens(
-    tokens: Mapping[str, tf.Tensor], real: tf.Tensor, special_ids: Sequence[int]
-) -> tf.Tensor:
-    """Real tokens that are special neither by id nor by `special_tokens_mask`."""
-    ordinary = real & ~vocabulary.among(tokens["input_ids"], special_ids)
-    if "special_tokens_mask" in tokens:
-        ordinary &= tf.equal(tokens["special_tokens_mask"], 0)
+def ordinary_tokens(batch: Mapping[str, tf.Tensor], special_ids: Sequence[int]) -> tf.Tensor:
+    """Which cells of a padded batch are real, and special neither by id nor by their mask."""
+    ordinary = tf.not_equal(batch["attention_mask"], 0)
+    ordinary &= ~vocabulary.among(batch["input_ids"], special_ids)
+    if "special_tokens_mask" in batch:
+        ordinary &= tf.equal(batch["special_tokens_mask"], 0)
     return ordinary
 
 

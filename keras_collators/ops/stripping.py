@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_collators.features.conversion import Feature
 from keras_collators.ops import vocabulary
+from keras_collators.ops.rows import Feature
 
 
 def strip(ids: Feature, token_ids: Sequence[int]) -> Feature:

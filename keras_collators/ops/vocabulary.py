@@ -1,7 +1,7 @@
 """Sets of ids as arithmetic. Special ids come in a few runs, so no table is needed."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -24,6 +24,14 @@ def among(ids: tf.Tensor, token_ids: Iterable[int]) -> tf.Tensor:
             inside = ids - tf.constant(first, ids.dtype) <= last - first
         found = inside if found is None else found | inside
     return tf.zeros_like(ids, tf.bool) if found is None else found
+
+
+def nth(index: tf.Tensor, token_ids: Sequence[int]) -> tf.Tensor:
+    """`token_ids[index]`, by arithmetic if they are evenly spaced. Any id for an index outside."""
+    steps = {b - a for a, b in itertools.pairwise(token_ids)} or {0}
+    if len(steps) == 1:
+        return token_ids[0] + index * steps.pop()
+    return tf.gather(tf.constant(token_ids), tf.clip_by_value(index, 0, len(token_ids) - 1))
 
 
 def nth_outside(index: tf.Tensor, token_ids: Iterable[int]) -> tf.Tensor:

@@ -87,10 +87,6 @@ class TokenizerSpec:
         """The pieces that continue a word."""
         return tuple(_set_bits(self.continuation_bits))
 
-    @property
-    def _continuations(self) -> bytes:
-        return self.continuation_bits
-
     @classmethod
     def from_tokenizer(cls, tokenizer: object) -> "TokenizerSpec":
         """Reads a tokenizer of ours, transformers' or KerasHub's, or a preprocessor that has one.

@@ -58,7 +58,13 @@ def test_every_token_comes_out_once_with_its_features(strategy, batched):
     ]
     continues = np.pad(np.diff(out["document"]) == 0, [(0, 0), (1, 0)]) & real
     np.testing.assert_array_equal(out["position_ids"] > 0, continues)
-    np.testing.assert_array_equal(out["labels"], np.where(continues & (ids % 3 > 0), ids, -100))
+    # Each multiple of 3 is a prompt, and its answer needs it in the same part.
+    since_prompt = ids % 3
+    first_id = np.array([d[0] if d else 0 for d in documents])[out["document"]]
+    orphan = (out["position_ids"] < since_prompt) & (ids - since_prompt >= first_id)
+    trained = continues & (since_prompt > 0) & ~orphan
+    assert orphan[continues].any()
+    np.testing.assert_array_equal(out["labels"], np.where(trained, ids, -100))
 
 
 @pytest.mark.parametrize(("buffer_size", "overlong"), [(1, "split"), (10, "truncate")])
@@ -108,7 +114,7 @@ def test_bad_arguments_are_named():
         ({"dataset": documents.map(lambda ids: {"ids": ids})}, "needs documents with input_ids"),
         ({"collator": kc.PackingCollator(SPEC, max_length=4, num_rows=2)}, "without num_rows"),
         ({"collator": kc.PaddingCollator(SPEC)}, "needs a PackingCollator"),
-        ({"buffer_size": 0}, "buffer_size must be"),
+        ({"buffer_size": 0}, "`buffer_size` must be"),
     ]:
         with pytest.raises(ValueError, match=message):
             kc.data.pack(

@@ -88,7 +88,7 @@ def symbolic(batch, prefix=""):
     }
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Row:
     """One line of the table of layers: a class, arguments that make it static, and a batch."""
 

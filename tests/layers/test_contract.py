@@ -1,6 +1,7 @@
 """Every layer gives the same batch however it is run."""
 
 import copy
+import functools
 import json
 import re
 import subprocess
@@ -21,10 +22,12 @@ def row(request):
     return TABLE[request.param]
 
 
+@functools.cache
 def direct(row):
     return lists(row.build()(row.ragged(), **row.call))
 
 
+@functools.cache
 def first_of_series(row):
     """What a new layer gives with no seed in the call."""
     return lists(row.build()(row.ragged()))
@@ -32,7 +35,7 @@ def first_of_series(row):
 
 def test_the_table_has_every_collator():
     collators = {getattr(kc, name) for name in dir(kc) if name.endswith("Collator")}
-    assert {row.layer for row in TABLE.values()} == collators
+    assert {row.layer for row in TABLE.values()} == collators - {kc.Collator, kc.RandomCollator}
 
 
 def test_every_form_of_input(row):

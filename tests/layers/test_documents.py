@@ -127,7 +127,11 @@ def test_packing_against_plain_python(plan, overlong, side):
         SPEC, max_length=10, strategy=plan.__name__, overlong=overlong, truncation_side=side
     )
     for count, longest in ((1, 0), (1, 95), (30, 4), (30, 10), (100, 25)):
-        documents = random_rows(rng, count, longest)
+        # Every other token is a prompt, so no cut leaves a target without one.
+        documents = [
+            [i - i % 2 + place % 2 for place, i in enumerate(row)]
+            for row in random_rows(rng, count, longest)
+        ]
         features = {
             "input_ids": documents,
             "completion_mask": [[i % 2 for i in d] for d in documents],

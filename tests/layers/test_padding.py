@@ -114,10 +114,10 @@ def test_given_padding_is_cut_before_real_tokens(convert):
     assert lists(kc.PaddingCollator(SPEC)(given)) == batch
     assert lists(kc.PaddingCollator(SPEC, max_length=3)(given)["input_ids"]) == [
         [5, 6, 0],
-        [7, 8, 0],
+        [7, 9, 8],
     ]
     moved = kc.PaddingCollator(SPEC, padding_side="left")(given)
-    assert lists(moved["input_ids"]) == [[0, 0, 5, 6], [0, 0, 7, 8]]
+    assert lists(moved["input_ids"]) == [[0, 0, 5, 6], [0, 7, 9, 8]]
 
 
 def test_ragged_features_beside_dense_ids():

@@ -155,6 +155,9 @@ def test_preference_against_plain_python(side, limit):
     layer = kc.PreferenceCollator(SPEC, max_length=limit, padding_side=side, truncation_side=side)
     features = {"prompt_ids": prompts, "chosen_ids": chosen, "rejected_ids": rejected}
     batch = lists(layer({**features, "chosen_tags": chosen, "chosen_score": [1.0] * 12}))
+    if limit and side == "left":  # The longer answer decides how much of the prompt stays.
+        answers = zip(prompts, chosen, rejected, strict=True)
+        prompts = [cut(p, limit - max(len(c), len(r)), side) for p, c, r in answers]
     pairs = list(zip(prompts * 2, chosen + rejected, strict=True))
 
     def expected(rows, fill=0):

@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras_collators.data.arguments import check_count, check_tokenizer
 from keras_collators.data.sources.files import Files
 from keras_collators.data.sources.lines import read_lines
-from keras_collators.data.transforms.buckets import PAIR_SPECIAL_TOKENS
 from keras_collators.data.transforms.streams import mark_last, no_autograph, parallel_map
+from keras_collators.features.lengths import PAIR_SPECIAL_TOKENS
 
 # Lines as their joined "ids", their "lengths", and whether each "starts" a document.
 Lines = dict[str, tf.Tensor]

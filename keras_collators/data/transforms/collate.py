@@ -9,9 +9,21 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_collators.data.arguments import check_count, check_dataset, check_seed
+from keras_collators.arguments import Arguments
+from keras_collators.data import lineage
+from keras_collators.data.protocols import Collating
+from keras_collators.data.seeds import epoch_draws
+from keras_collators.data.transforms import remainder
 from keras_collators.data.transforms.buckets import batch_by_length
-from keras_collators.data.transforms.streams import as_element, batch_examples, parallel_map
+from keras_collators.data.transforms.streams import (
+    as_element,
+    batch_examples,
+    check_dataset,
+    named,
+    no_autograph,
+    parallel_map,
+)
+from keras_collators.ops import checks, seeds
 
 Stage = Callable[..., Any]
 
@@ -32,8 +44,8 @@ def collate(
     Features of varying length reach the collator ragged, and those of a fixed shape dense.
 
     Args:
-        dataset: Examples, each a dict of features or ids alone; or whole batches, if neither
-            `batch_size` nor `tokens_per_batch` is given.
+        dataset: Examples, each a dict of features, ids alone or `(ids, label)`; or whole
+            batches, if neither `batch_size` nor `tokens_per_batch` is given.
         collator: A layer or a function of one batch, or several in a list or a
             `keras.Sequential`. Each that draws from a `seed` gets its own for every batch.
         batch_size: Examples in a batch; with `tokens_per_batch`, the most.
@@ -54,10 +66,10 @@ def collate(
     [[[5, 6], [7, 0]], [[8]]]
     """
     check_dataset("collate", dataset)
-    check_seed("collate", seed)
-    if batch_size is not None:
-        check_count("collate", "batch_size", batch_size)
-    stages = _stages(collator)
+    check = Arguments("collate")
+    seed, batch_size = check.seed(seed), check.optional("batch_size", batch_size)
+    stages, readings = _stages(collator), lineage.inherited(dataset)
+    repeatable = seed is not None or not fresh_each_epoch
 
     if bucket_boundaries is not None or tokens_per_batch is not None:
         dataset = batch_by_length(
@@ -70,6 +82,8 @@ def collate(
             "collate: drop_remainder=True needs batch_size or tokens_per_batch. For a dataset of "
             "batches, drop the remainder where they are made."
         )
+    if drop_remainder:
+        remainder.warn_if_empty("collate", dataset)
 
     seeded = [index for index, stage in enumerate(stages) if _takes_seed(stage)]
     if seed is None:
@@ -77,22 +91,36 @@ def collate(
         seed = next((own for own in own_seeds if isinstance(own, int)), None)
     keys = {index: random.Random(f"{seed}/{index}").getrandbits(31) for index in seeded}
 
+    settled: lineage.Readings = {}
+
+    @no_autograph
+    def arguments(index: int, draw: tf.Tensor | None, batch: Any) -> tuple[Any, dict[str, Any]]:
+        if isinstance(stages[index], Collating):
+            batch = named(batch)
+        options = {"seed": tf.stack([draw, keys[index]])} if index in keys else {}
+        return lineage.restored(batch, readings) if index == 0 else batch, options
+
     def run(draw: tf.Tensor | None, batch: Any) -> Any:
+        # AutoGraph converts this, and through it the user's own functions.
         for index, stage in enumerate(stages):
-            if index in keys:
-                batch = stage(batch, seed=tf.stack([draw, keys[index]]))
-            else:
-                batch = stage(batch)
+            batch, options = arguments(index, draw, batch)
+            batch = stage(batch, **options)
+        settled.update(no_autograph(lineage.readings_of)(batch))
         return batch
 
-    if not seeded:
-        dataset = parallel_map(dataset, lambda *parts: run(None, as_element(parts)))
-    elif fresh_each_epoch:
-        draws = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
-        dataset = parallel_map(tf.data.Dataset.zip(draws, dataset), run)
-    else:
-        dataset = parallel_map(dataset.enumerate(), run)
-    return dataset.prefetch(tf.data.AUTOTUNE)
+    with seeds.unseeded_calls() as unseeded:
+        if not seeded:
+            dataset = parallel_map(dataset, lambda *parts: run(None, as_element(parts)))
+        elif fresh_each_epoch:
+            dataset = parallel_map(tf.data.Dataset.zip(epoch_draws("collate", seed), dataset), run)
+        else:
+            dataset = parallel_map(dataset.enumerate(), run)
+    checks.warn(
+        repeatable and bool(unseeded),
+        f"collate can't reach {' and '.join(unseeded)} with its `seed`, so a rerun will draw "
+        "other masks. Pass the layer itself, or `lambda batch, seed: layer(batch, seed=seed)`.",
+    )
+    return lineage.record(dataset.prefetch(tf.data.AUTOTUNE), settled)
 
 
 def _stages(collator: Any) -> list[Stage]:
@@ -111,6 +139,6 @@ def _stages(collator: Any) -> list[Stage]:
 def _takes_seed(stage: Stage) -> bool:
     if isinstance(stage, functools.partial):
         return "seed" not in stage.keywords and _takes_seed(stage.func)
-    if not getattr(stage, "_draws", True):  # Collators that draw nothing accept a seed too.
-        return False
+    if isinstance(stage, Collating):  # Those that draw nothing accept a seed too.
+        return stage.uses_seed
     return "seed" in inspect.signature(getattr(stage, "call", stage)).parameters

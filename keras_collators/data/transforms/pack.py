@@ -6,9 +6,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_collators.data.arguments import check_count, check_dataset
-from keras_collators.data.transforms.streams import batch_examples, mark_last, no_autograph
-from keras_collators.ops import padding, rows
+from keras_collators.arguments import Arguments
+from keras_collators.data import lineage
+from keras_collators.data.protocols import Packing
+from keras_collators.data.transforms import remainder
+from keras_collators.data.transforms.streams import (
+    as_element,
+    batch_examples,
+    check_dataset,
+    mark_last,
+    named,
+    no_autograph,
+)
+from keras_collators.features import roles, structs, table
+from keras_collators.ops import rows
 
 # Features of some documents: ragged for each token, dense for each document.
 Documents = dict[str, Any]
@@ -18,7 +29,7 @@ _SOURCE = "_source_of_token"
 
 def pack(
     dataset: tf.data.Dataset,
-    collator: Any,
+    collator: Packing,
     batch_size: int,
     *,
     buffer_size: int = 1000,
@@ -47,44 +58,64 @@ def pack(
     [[[5, 6, 9], [7, 8, 0], [0, 0, 0]]]
     """
     check_dataset("pack", dataset)
-    check_count("pack", "batch_size", batch_size)
-    check_count("pack", "buffer_size", buffer_size)
-    if getattr(collator, "num_rows", 0) is not None:
+    check = Arguments("pack")
+    batch_size = check.integer("batch_size", batch_size)
+    buffer_size = check.integer("buffer_size", buffer_size)
+    if not isinstance(collator, Packing) or collator.num_rows is not None:
         raise ValueError(
             "pack needs a PackingCollator without num_rows, since batch_size sets the rows. To "
             f"mask packed batches, give them to kc.data.collate. Got {collator!r}."
         )
+    inherited = lineage.inherited(dataset)
+    readings: lineage.Readings = {}
+    settled: lineage.Readings = {}
+
+    @no_autograph
+    def as_documents(*parts: Any) -> Documents:
+        documents = collator.documents(lineage.restored(named(as_element(parts)), inherited))
+        readings.update(lineage.readings_of(documents))
+        return tf.nest.map_structure(_with_wide_splits, documents)
 
     def pack_buffer(documents: Documents, is_last: tf.Tensor) -> tuple[Documents, Any]:
-        ids = documents["input_ids"]
-        packed = collator({**documents, _SOURCE: ids.with_values(tf.range(tf.size(ids.values)))})
-        sources = packed.pop(_SOURCE)
+        documents, ids = lineage.restored(documents, readings), documents["input_ids"]
+        numbers = ids.with_values(tf.range(tf.size(ids.values)) + 1)
+        own = {_SOURCE: roles.settle(_SOURCE, numbers, roles.Reading("token"))}
+        packed = collator({**documents, **own, table.ORPHANED: tf.constant([False])})
+        sources, orphaned = packed.pop(_SOURCE) - 1, packed.pop(table.ORPHANED)
         _refuse_unpacked(packed)
-        done = tf.maximum(tf.shape(sources)[0] - tf.cast(~is_last, tf.int32), 0)
-        held = _unpack(documents, sources[done:], packed["document_ids"][done:])
-        return held, ({key: feature[:done] for key, feature in packed.items()}, is_last)
+        settled.update(lineage.readings_of(packed))
+        holds_last = ~is_last & ~tf.reduce_any(orphaned[-1:])
+        done = tf.maximum(tf.shape(sources)[0] - tf.cast(holds_last, tf.int32), 0)
+        held = _unpack(documents, sources[done:])
+        return held, (tf.nest.map_structure(lambda feature: feature[:done], packed), is_last)
 
     @no_autograph
     def fill_last_batch(spare: tf.Tensor, element: tuple[Documents, tf.Tensor]) -> tuple:
-        packed, is_last = element
+        (packed, paths), is_last = structs.flatten(element[0]), element[1]
         spare = (spare - tf.shape(packed["input_ids"])[0]) % batch_size
         count = tf.where(is_last & (not drop_remainder), spare, 0)
-        return spare, {k: _add_rows(v, count, collator.pad_value(k)) for k, v in packed.items()}
+        fills = {
+            k: collator.pad_value(k) or collator.pad_value(paths.get(k, [k])[0]) for k in packed
+        }
+        return spare, structs.nest(
+            {k: _add_rows(v, count, fills[k]) for k, v in packed.items()}, paths
+        )
 
-    as_documents = no_autograph(lambda batch: _as_documents(batch, collator))
     buffers = _buffers(_as_batches(dataset, buffer_size).map(as_documents), buffer_size)
-    return (
+    batches = (
         _carry(buffers.prefetch(1), pack_buffer)
         .prefetch(1)
         .scan(0, fill_last_batch)
         .filter(no_autograph(lambda packed: tf.size(packed["input_ids"]) > 0))
         .rebatch(batch_size, drop_remainder=True)
-        .prefetch(tf.data.AUTOTUNE)
     )
+    if drop_remainder:
+        remainder.warn_if_empty("pack", batches)
+    return lineage.record(batches.prefetch(tf.data.AUTOTUNE), settled)
 
 
 def _as_batches(dataset: tf.data.Dataset, size: int) -> tf.data.Dataset:
-    spec = dataset.element_spec
+    spec = named(dataset.element_spec)
     ids: Any = spec.get("input_ids") if isinstance(spec, Mapping) else spec
     if not hasattr(ids, "shape") or ids.shape.rank not in (1, 2):
         raise ValueError(
@@ -94,22 +125,9 @@ def _as_batches(dataset: tf.data.Dataset, size: int) -> tf.data.Dataset:
     return batch_examples(dataset, size, False) if ids.shape.rank == 1 else dataset
 
 
-def _as_documents(batch: Any, collator: Any) -> Documents:
-    """Makes dense rows ragged, so that the parts of documents can join them."""
-    batch = dict(batch) if isinstance(batch, Mapping) else {"input_ids": batch}
-    ids, spec = batch["input_ids"], collator.spec
-    if isinstance(ids, tf.Tensor):
-        if "attention_mask" not in batch and spec.pad_token_id != spec.eos_token_id:
-            batch["attention_mask"] = padding.outside_run(
-                ids == spec.pad_token_id, spec.padding_side
-            )
-        for key, value in batch.items():
-            if value.shape.rank > 1 and value.shape[1] == ids.shape[1]:
-                batch[key] = rows.as_ragged(value)
-    return {
-        key: value.with_row_splits_dtype(tf.int64) if isinstance(value, tf.RaggedTensor) else value
-        for key, value in batch.items()
-    }
+def _with_wide_splits(feature: rows.Feature) -> rows.Feature:
+    is_ragged = isinstance(feature, tf.RaggedTensor)
+    return feature.with_row_splits_dtype(tf.int64) if is_ragged else feature
 
 
 def _buffers(batches: tf.data.Dataset, size: int) -> tf.data.Dataset:
@@ -132,14 +150,15 @@ def _carry(marked: tf.data.Dataset, step: Callable[..., tuple[Documents, Any]]) 
     def apart(documents: Documents) -> dict[str, tuple]:  # A scan's state cannot be ragged.
         return {
             key: (getattr(value, "flat_values", value), getattr(value, "nested_row_splits", ()))
-            for key, value in documents.items()
+            for key, value in structs.flatten(documents)[0].items()
         }
 
     @no_autograph
     def scan(state: dict[str, tuple], element: tuple[Documents, tf.Tensor]) -> tuple:
-        new, is_last = element
+        (new, paths), is_last = structs.flatten(element[0]), element[1]
         join = functools.partial(tf.RaggedTensor.from_nested_row_splits, validate=False)
-        held, output = step({k: tf.concat([join(*state[k]), new[k]], 0) for k in new}, is_last)
+        joined = {key: tf.concat([join(*state[key]), new[key]], 0) for key in new}
+        held, output = step(structs.nest(joined, paths), is_last)
         return apart(held), output
 
     return marked.scan(apart(_no_documents(marked.element_spec[0])), scan)
@@ -152,33 +171,35 @@ def _no_documents(specs: Mapping[str, Any]) -> Documents:
         splits = [tf.zeros([1], tf.int64)] * depth
         return tf.RaggedTensor.from_nested_row_splits(values, splits, validate=False)
 
-    return {key: empty(spec) for key, spec in specs.items()}
+    return tf.nest.map_structure(empty, specs)
 
 
-def _unpack(documents: Documents, sources: tf.Tensor, document_ids: tf.Tensor) -> Documents:
+def _unpack(documents: Documents, sources: tf.Tensor) -> Documents:
     """The documents of one packed row, or of none, as they were before packing."""
-    real = document_ids > 0
-    places = tf.RaggedTensor.from_value_rowids(
-        sources[real], tf.cast(document_ids[real] - 1, tf.int64), validate=False
-    )
-    first_tokens = tf.cast(tf.gather(places.values, places.row_starts()), tf.int64)
-    owners = tf.searchsorted(documents["input_ids"].row_limits(), first_tokens, side="right")
-    return {
-        key: places.with_values(tf.gather(value.values, places.values))
-        if isinstance(value, tf.RaggedTensor)
-        else tf.gather(value, owners)
-        for key, value in documents.items()
+    tokens = tf.cast(sources[sources >= 0], tf.int64)
+    owner = tf.searchsorted(documents["input_ids"].row_limits(), tokens, side="right")
+    firsts = tf.where(tf.not_equal(owner, rows.previous(owner, -1)))[:, 0]
+    places = tf.RaggedTensor.from_row_starts(tokens, firsts, validate=False)
+    features, paths = structs.flatten(documents)
+    held = {
+        key: places.with_values(tf.gather(value.values, tokens))
+        if roles.role_of(key, features) == "token"
+        else tf.gather(value, tf.gather(owner, firsts))
+        for key, value in features.items()
     }
+    return structs.nest(held, paths)
 
 
-def _refuse_unpacked(packed: dict[str, tf.Tensor]) -> None:
-    for key, value in packed.items():
-        if value.shape.rank < 2 or value.shape[1] != packed["input_ids"].shape[1]:
+def _refuse_unpacked(packed: Documents) -> None:
+    features, _ = structs.flatten(packed)
+    for key, value in features.items():
+        if roles.role_of(key, features) != "token":
             filler = '""' if value.dtype == tf.string else "0"
             raise ValueError(
                 f"pack: '{key}' has one value for each document, and a row holds several. "
                 "Remove it, or put it on its tokens with "
-                f"PackingCollator(pad_values={{'{key}': {filler}}})."
+                f"PackingCollator(pad_values={{'{key}': {filler}}}). If it has a value for each "
+                f"token, pass features={{'{key}': 'token'}}."
             )
 
 

@@ -1,11 +1,39 @@
 """Steps that several datasets share."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from keras_collators.arguments import Arguments
+
 # For functions with no control flow on tensors: AutoGraph would cost seconds and wrap errors.
 no_autograph = tf.autograph.experimental.do_not_convert
+
+
+def check_dataset(owner: str, dataset: object) -> None:
+    fix = (
+        "Read an Arrow table or a Hugging Face Dataset with kc.data.from_arrow, and lists of ids "
+        "with tf.data.Dataset.from_tensor_slices(tf.ragged.constant(rows))."
+    )
+    Arguments(owner).instance("dataset", dataset, tf.data.Dataset, "a tf.data.Dataset", fix)
+
+
+def named(element: Any) -> Any:
+    """Keras's `(x, y)` or `(x, y, sample_weight)` as one dict, where `x` is ids or features."""
+    if hasattr(element, "_asdict"):
+        return element._asdict()
+    if not isinstance(element, tuple):
+        return element
+    x, *rest = element
+    features = dict(x) if isinstance(x, Mapping) else {"input_ids": x}
+    names = ("labels", "loss_weights")[: len(rest)]
+    if len(rest) > len(names) or features.keys() & names:
+        raise ValueError(
+            f"A dataset of tuples must hold (ids, labels) or (ids, labels, weights), and this one "
+            f"holds {len(element)} parts, the first with {sorted(features)}. Map it to a dict."
+        )
+    return {**features, **dict(zip(names, rest, strict=True))}
 
 
 def as_element(arguments: tuple) -> Any:
@@ -16,7 +44,7 @@ def as_element(arguments: tuple) -> Any:
 def batch_examples(dataset: tf.data.Dataset, size: Any, drop_remainder: bool) -> tf.data.Dataset:
     """Batches features of varying length as ragged, and the others as dense."""
     specs = tf.nest.flatten(dataset.element_spec)
-    if all(isinstance(s, tf.RaggedTensorSpec) or s.shape.is_fully_defined() for s in specs):
+    if all(not isinstance(s, tf.TensorSpec) or s.shape.is_fully_defined() for s in specs):
         return dataset.batch(size, drop_remainder)  # Saves a function call per example.
     return dataset.ragged_batch(size, drop_remainder)
 

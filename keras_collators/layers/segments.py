@@ -1,13 +1,19 @@
 """Batches whose examples come as several named texts, such as `first_ids` and `second_ids`."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_collators.features.conversion import Feature
-from keras_collators.layers import _features
-from keras_collators.ops import checks, rows
+from keras_collators.features import table
+from keras_collators.features.batch import Batch
+from keras_collators.features.reader import Reader, with_type_of
+from keras_collators.features.roles import Reading
+from keras_collators.ops import (
+    checks,
+    rows,
+)
 from keras_collators.ops.pairing import Stretch
 
 _SAMPLE_LENGTH = 16
@@ -21,23 +27,30 @@ class Segments:
     Attributes:
         stretches: Where each text's rows lie in the pool.
         size: The number of tokens in the pool.
-        others: The features that belong to no text.
     """
 
-    def __init__(
-        self, reader: _features.Reader, inputs: Mapping[str, Feature], names: Sequence[str]
-    ) -> None:
-        if "input_ids" in inputs:
+    def __init__(self, reader: Reader, batch: Batch, names: Sequence[str]) -> None:
+        """Takes the texts out of `batch`, which keeps the features that belong to none."""
+        if "input_ids" in batch:
             sources = ", ".join(f"`{name}_ids`" for name in names)
             raise ValueError(f"{reader.owner} makes `input_ids` from {sources}. Remove it.")
-        self._reader = reader
-        self.others = dict(inputs)
-        ids = [reader.ids(inputs, f"{name}_ids") for name in names]
+        self._reader, self._batch = reader, batch
+        self._readings: dict[str, Reading] = {}
+        ids = [reader.ids(batch, f"{name}_ids") for name in names]
         self.dtype = max((text.dtype for text in ids), key=lambda dtype: dtype.size)
         self._texts = [self._take_text(name) for name in names]
         self._widths: list[Any] = [
             None if isinstance(i, tf.RaggedTensor) else rows.size(i, 1) for i in ids
         ]
+        for name, reading in list(batch.readings.items()):
+            if reading.role == "position" or reader.declared.get(name) == "token":
+                raise ValueError(
+                    f'{reader.owner} joins {len(names)} texts, and `{name}` is a "{reading.role}" '
+                    f"feature of none. Name a token one after its text, as `{names[0]}_{name}`, "
+                    f'or pass features={{"{name}": "example"}}.'
+                )
+            if reading.role == "token":
+                batch.readings[name] = Reading("example")
 
         ids = [text["input_ids"] for text in self._texts]
         heights = tf.stack([rows.size(text.row_splits, 0) - 1 for text in ids])
@@ -50,7 +63,6 @@ class Segments:
                     Stretch(rows.splits(text)[:-1] + self.size, rows.lengths(text))
                 )
                 self.size += rows.size(text.values, 0)
-        _features.rename_label(self.others)
 
     def longest(self, lengths: tf.Tensor, joined: Sequence[Sequence[int]], added: int = 0) -> Any:
         """The longest of `lengths`, or for dense texts the widest `joined` row of them."""
@@ -67,33 +79,40 @@ class Segments:
         pool = tf.concat([text["input_ids"].values for text in self._texts], 0)
         return rows.gather(pool, index, real, 0), real
 
-    def gather(
-        self, index: tf.Tensor, real: tf.Tensor, added_ids: Sequence[int] = ()
-    ) -> dict[str, tf.Tensor]:
-        """Every feature at `index` of the pool, after which come `added_ids`."""
+    def join(self, index: tf.Tensor, real: tf.Tensor, added_ids: Sequence[int] = ()) -> None:
+        """Puts every feature at `index` of the pool, which `added_ids` follow, into the batch."""
         features = {name: value.values for text in self._texts for name, value in text.items()}
-        gathered = {}
         for name, example in features.items():
-            fill = self._reader.fill(name, example)
+            fill = 1 if name == "attention_mask" else self._reader.fill(name, example)
             pool = [self._values(text, name, example, fill) for text in self._texts]
             if name == "input_ids":
                 pool.append(tf.constant(added_ids, self.dtype, [len(added_ids)]))
             valid = real if name == "input_ids" else real & (index < self.size)
-            gathered[name] = rows.gather(tf.concat(pool, 0), index, valid, fill)
-        return gathered
+            joined = rows.gather(tf.concat(pool, 0), index, valid, fill)
+            self._batch.put(name, joined, self._readings[name])
+        mask = tf.cast(real, self.dtype)
+        if "attention_mask" in features:
+            mask *= tf.sign(self._batch["attention_mask"])
+        self._batch.put("attention_mask", mask, Reading("token"))
 
     def _take_text(self, name: str) -> rows.Rows:
-        key, prefix = f"{name}_ids", f"{name}_"
-        text = {key: tf.cast(self.others.pop(key), self.dtype)}
-        for full_name, feature in list(self.others.items()):
-            short = full_name.removeprefix(prefix)
-            named = short in _features.TOKEN_KEYS or short in self._reader.pad_values
-            per_token = isinstance(feature, tf.RaggedTensor) or (named and feature.shape.rank > 1)
-            if full_name.startswith(prefix) and per_token:
-                text[short] = self.others.pop(full_name)
-        batch = self._reader.read(text, key, token_labels=True)
-        self.others.update({prefix + short: feature for short, feature in batch.others.items()})
-        return self._reader.real_rows(batch.tokens)
+        key, prefix, reader = f"{name}_ids", f"{name}_", self._reader
+        ids = tf.cast(self._batch.take(key), self.dtype)
+        own = {n.removeprefix(prefix): v for n, v in self._batch.items() if n.startswith(prefix)}
+        own["input_ids"] = ids
+        declared = {n.removeprefix(prefix): r for n, r in reader.declared.items() if n != key}
+        reader = dataclasses.replace(
+            reader, declared=declared, expected={**reader.expected, "labels": "token"}
+        )
+        tokens = {}
+        for short, reading in reader.readings(own).items():
+            if reading.role == "token":
+                tokens[short], self._readings[short] = own[short], reading
+                if short != "input_ids":
+                    self._batch.take(prefix + short)
+                if short in table.KEYS and table.KEYS[short].like_ids:
+                    tokens[short] = with_type_of(ids, own[short])
+        return reader.unpadded(reader.line_up(tokens, key))
 
     @staticmethod
     def _values(text: rows.Rows, name: str, example: tf.Tensor, fill: Any) -> tf.Tensor:

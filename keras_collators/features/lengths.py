@@ -1,0 +1,31 @@
+"""How much room an example takes in a batch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+PAIR_SPECIAL_TOKENS = 3  # BOS A EOS B EOS
+
+
+def rows_and_length(example: Any) -> tuple[Any, tf.Tensor] | None:
+    """The number of rows that an example becomes, and the length of the longest, if it has ids."""
+    features = example if isinstance(example, Mapping) else {"input_ids": example}
+    if {"prompt_ids", "chosen_ids", "rejected_ids"} <= features.keys():
+        answer = tf.maximum(tf.size(features["chosen_ids"]), tf.size(features["rejected_ids"]))
+        return 2, tf.size(features["prompt_ids"]) + answer
+    if {"first_ids", "second_ids"} <= features.keys():
+        length = tf.size(features["first_ids"]) + tf.size(features["second_ids"])
+        return 1, length + PAIR_SPECIAL_TOKENS
+    ids: Any = features.get("input_ids")
+    if isinstance(ids, tf.SparseTensor):
+        return 1, tf.size(ids.values)
+    if not tf.is_tensor(ids) or not ids.dtype.is_integer or ids.shape.rank not in (1, 2):
+        return None
+    shape = ids.bounding_shape(out_type=tf.int32) if hasattr(ids, "row_splits") else tf.shape(ids)
+    if ids.shape.rank == 2:
+        return shape[0], shape[1]
+    labels = features.get("labels")
+    if labels is not None and labels.dtype.is_integer and labels.shape.as_list() == [None]:
+        return 1, tf.maximum(shape[0], tf.size(labels))  # A target can outgrow its source.
+    return 1, shape[0]

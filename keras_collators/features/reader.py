@@ -1,0 +1,185 @@
+"""Reads a batch for a layer: roles, types, and what is padding."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_collators.features import alignment, documents, guesses, roles, table
+from keras_collators.features.batch import Batch
+from keras_collators.features.roles import Reading
+from keras_collators.features.table import Role
+from keras_collators.ops import padding, rows
+from keras_collators.ops.rows import Feature
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """Reads batches for the layer called `owner`.
+
+    Attributes:
+        declared: The user's `features`.
+        expected: The roles in which the layer reads its own keys.
+        padding_id: The id whose run on `padding_side` is padding in dense rows with no mask.
+    """
+
+    owner: str
+    declared: Mapping[str, Role]
+    expected: Mapping[str, Role]
+    pad_values: Mapping[str, Any]
+    padding_id: int | None
+    padding_side: str
+
+    def readings(self, features: Mapping[str, Feature]) -> dict[str, Reading]:
+        declared = dict(self.declared)
+        if (key := table.label_key(features)) and "labels" in declared:
+            declared.setdefault(key, declared["labels"])
+        return {
+            name: guesses.reviewed(
+                name, features, roles.read(name, features, declared, self.expected), declared
+            )
+            for name in features
+        }
+
+    def read(self, features: Mapping[str, Feature]) -> Batch:
+        """Its labels are called `labels`, and its token features line up with `input_ids`."""
+        has_ids = "input_ids" in features
+        if has_ids:
+            features = {**features, "input_ids": self.ids(features, "input_ids")}
+        batch = Batch(features, self.readings(features))
+        if key := table.label_key(batch):
+            batch.rename(key, "labels")
+        if not has_ids:
+            return batch
+        for name, feature in batch.items():
+            if name in table.KEYS and table.KEYS[name].like_ids:
+                batch[name] = with_type_of(batch["input_ids"], feature)
+        batch.update(self.line_up(batch.tokens))
+        batch.longest = rows.longest(batch["input_ids"])
+        if "document_ids" not in batch and documents.are_marked(batch):
+            batch.put("document_ids", self._number_documents(batch), Reading("token"))
+        return batch
+
+    def ids(self, features: Mapping[str, Feature], key: str, rank: int = 2) -> Feature:
+        """The ids under `key`, as int32 or int64: labels of -100 fit no narrower type of id."""
+        ids = self.need(features, key)
+        if not ids.dtype.is_integer:
+            fix = "Tokenize the text first." if ids.dtype == tf.string else "Cast them to int32."
+            raise TypeError(f"{self.owner}: `{key}` must be integers, not {ids.dtype.name}. {fix}")
+        if ids.shape.rank is None:
+            raise ValueError(f"{self.owner}: `{key}` has no known rank. Use tf.ensure_shape.")
+        if ids.shape.rank != rank:
+            fix = "Batch the examples first, as kc.data.collate does."
+            if ids.shape.rank > rank:
+                fix = "Batch only once, or use MultipleChoiceCollator for choices."
+            raise ValueError(
+                f"{self.owner}: `{key}` must be a batch of rank {rank}, and has shape "
+                f"{ids.shape}. {fix}"
+            )
+        return tf.cast(ids, tf.int32 if ids.dtype.max <= tf.int32.max else tf.int64)
+
+    def need(self, features: Mapping[str, Feature], key: str) -> Feature:
+        if key not in features:
+            fix = "Tokenize the text first" if key.endswith("_ids") else "Add it"
+            raise ValueError(
+                f"{self.owner} needs `{key}`, and this batch has only {sorted(features)}. "
+                f"{fix}, or rename the feature."
+            )
+        return features[key]
+
+    def fill(self, name: str, feature: Feature) -> Any:
+        """The value that pads this feature."""
+        if name not in self.pad_values:
+            return {tf.string: "", tf.bool: False}.get(feature.dtype, 0)
+        value, dtype = self.pad_values[name], feature.dtype
+        if dtype.is_integer:
+            fits = isinstance(value, int) and dtype.min <= value <= dtype.max
+        else:
+            fits = isinstance(value, str) == (dtype == tf.string)
+        if not fits:
+            raise TypeError(
+                f"{self.owner}: the pad value {value!r} doesn't fit `{name}`, which is "
+                f"{dtype.name}. Change `pad_values`, or cast the feature."
+            )
+        return bool(value) if dtype == tf.bool else value
+
+    def dense(self, name: str, feature: Feature) -> tf.Tensor:
+        """A feature with every ragged axis padded to its own longest row."""
+        if not isinstance(feature, tf.RaggedTensor):
+            return feature
+        return padding.to_dense(feature, self.fill(name, feature))
+
+    def real(self, tokens: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        """Which cells of dense features hold a token that the model may see."""
+        for name in ("attention_mask", "document_ids"):
+            if name in tokens:
+                return tf.cast(tokens[name], tf.bool)
+        if self.padding_id is None:
+            return tf.ones_like(tokens["input_ids"], tf.bool)
+        filler = tf.equal(tokens["input_ids"], self.padding_id)
+        return padding.outside_run(filler, self.padding_side)
+
+    def inside(self, tokens: Mapping[str, Feature]) -> Feature | None:
+        """Which cells are no padding, or None for all. A masked token among real ones counts."""
+        if not isinstance(tokens["input_ids"], tf.RaggedTensor):
+            return padding.between_ends(self.real(tokens))
+        if "attention_mask" not in tokens:
+            return None
+        mask = tokens["attention_mask"]
+        return rows.trimmed(mask.with_values(tf.not_equal(mask.values, 0)), ("left", "right"))
+
+    def unpadded(self, tokens: Mapping[str, Feature]) -> rows.Rows:
+        """Lined-up features as ragged rows with no padding."""
+        return rows.keep_tokens(tokens, self.inside(tokens))
+
+    def line_up(self, tokens: Mapping[str, Feature], key: str = "input_ids") -> dict[str, Feature]:
+        """Gives every feature the form and the lengths of the ids, which errors call `key`."""
+        ids = tokens["input_ids"]
+        lined_up = {"input_ids": ids}
+        # The mask goes first: ragged features beside dense ids follow it.
+        for name in sorted(tokens.keys() - {"input_ids"}, key=lambda n: (n != "attention_mask", n)):
+            feature = self._checked(name, tokens[name])
+            fill = self.fill(name, feature)
+            problem = (
+                f"{self.owner}: per-token features must be as long as `{key}`, and `{name}` is "
+                f'not. Fix its lengths, or say what it is: features={{"{name}": "example"}} for '
+                'one value of any shape, or "target" for a sequence of its own length. '
+            )
+            if getattr(feature, "ragged_rank", 0) > 1:
+                feature = feature.with_values(padding.to_dense(feature.values, fill))
+            if isinstance(ids, tf.RaggedTensor):
+                lined_up[name] = alignment.beside_ragged(feature, ids, fill, problem)
+            elif isinstance(feature, tf.RaggedTensor):
+                inside = self.inside(lined_up)
+                lined_up[name] = alignment.ragged_beside_dense(feature, inside, fill, problem)
+            else:
+                lined_up[name] = alignment.dense_beside_dense(feature, ids, problem)
+        return lined_up
+
+    def _checked(self, name: str, feature: Feature) -> Feature:
+        if name in table.KEYS and feature.dtype == tf.string:
+            raise TypeError(f"{self.owner}: `{name}` holds strings. Map them to numbers first.")
+        if feature.shape.rank < 2:
+            raise ValueError(
+                f"{self.owner}: `{name}` needs a value for each token, and has shape "
+                f'{feature.shape}. If it has one for each example, pass features={{"{name}": '
+                '"example"}.'
+            )
+        return feature
+
+    def _number_documents(self, batch: Batch) -> Feature:
+        ids = batch["input_ids"]
+        if "seq_idx" in batch:
+            return with_type_of(ids, batch["seq_idx"] + 1)
+        inside = self.inside(batch.tokens)
+        if inside is None:
+            inside = ids.with_values(tf.ones_like(ids.values, tf.bool))
+        numbers = documents.from_lengths(documents.listed_lengths(batch), rows.as_ragged(inside))
+        return rows.in_form_of(ids, tf.cast(numbers.values, ids.dtype))
+
+
+def with_type_of(ids: Feature, feature: Feature) -> Feature:
+    if feature.dtype == ids.dtype or not (feature.dtype.is_integer or feature.dtype == tf.bool):
+        return feature
+    return tf.cast(feature, ids.dtype)

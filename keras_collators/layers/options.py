@@ -1,0 +1,78 @@
+"""A collator's arguments: which its class takes, and which its config must hold."""
+
+import difflib
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from keras_collators.features import table
+from keras_collators.features.table import Role
+
+KERAS_OPTIONS = ("name", "dtype", "trainable", "autocast")
+PadValues = Mapping[str, int | float | str]
+
+
+def names(cls: type) -> list[str]:
+    """The named arguments of a class's constructor and of those that it inherits."""
+    bases = cls.__mro__[: cls.__mro__.index(keras.layers.Layer)]
+    return sorted(
+        {
+            parameter.name
+            for base in bases
+            if "__init__" in vars(base)
+            for parameter in list(inspect.signature(vars(base)["__init__"]).parameters.values())[2:]
+            if parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        }
+        - set(KERAS_OPTIONS)
+    )
+
+
+def given(cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A constructor call's arguments after the tokenizer, or None if some have no name."""
+    _, *parameters = inspect.signature(inspect.getattr_static(cls, "__init__")).parameters.values()
+    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    if len(args) > max(len(positional), 1):
+        return None
+    named = {**dict(zip(positional[1:], args[1:], strict=False)), **kwargs}
+    return {
+        name: value for name, value in named.items() if name not in ("tokenizer", *positional[:1])
+    }
+
+
+def takes_any_keyword(cls: type) -> bool:
+    return inspect.getfullargspec(inspect.getattr_static(cls, "__init__")).varkw is not None
+
+
+def refuse_unknown(cls: type, options: Mapping[str, Any]) -> None:
+    for name in options.keys() - set(KERAS_OPTIONS):
+        known = names(cls)
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"Did you mean `{close[0]}`?" if close else f"It takes {', '.join(known)}."
+        raise ValueError(f"{cls.__name__} has no option `{name}`. {hint}")
+
+
+def checked_pad_values(owner: str, pad_values: PadValues | None) -> dict[str, int | float | str]:
+    pad_values = {} if pad_values is None else pad_values
+    if not isinstance(pad_values, Mapping) or not all(
+        isinstance(key, str) and isinstance(value, int | float | str)
+        for key, value in pad_values.items()
+    ):
+        raise TypeError(
+            f"{owner}: `pad_values` maps feature names to a number or a string, "
+            f"and got {pad_values!r}."
+        )
+    if reserved := {"input_ids", "attention_mask"} & pad_values.keys():
+        raise ValueError(
+            f"{owner}: `pad_values` can't name {sorted(reserved)}. Ids are padded with "
+            "the tokenizer's pad token, and the mask with 0."
+        )
+    return dict(pad_values)
+
+
+def checked_features(owner: str, features: Mapping[str, Role] | None) -> dict[str, Role]:
+    features = table.checked_roles(owner, features)
+    if features.get("input_ids", "token") != "token":
+        raise ValueError(f'{owner}: `features` can\'t give `input_ids` a role but "token".')
+    return features

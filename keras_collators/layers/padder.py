@@ -1,0 +1,69 @@
+"""Cuts and pads per-token features, as a collator's length arguments say."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_collators.features.reader import Reader
+from keras_collators.ops import checks, rows
+from keras_collators.ops.padding import Layout
+from keras_collators.ops.rows import Feature
+
+Tensors = dict[str, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Padder:
+    """Pads for the layer that `reader` reads for.
+
+    Attributes:
+        rearranges: Rows that came padded lose that padding and get the layout's.
+    """
+
+    reader: Reader
+    layout: Layout
+    rearranges: bool
+    truncation: bool
+    has_pad_token: bool
+
+    def pad(
+        self, tokens: Mapping[str, Feature], longest: Any = None
+    ) -> tuple[Tensors, tf.Tensor | None]:
+        """Dense features, and the row lengths before cutting unless they came padded."""
+        ids = tokens["input_ids"]
+        if not isinstance(ids, tf.RaggedTensor) and not self.rearranges:
+            return dict(tokens), None
+        ragged = self.reader.unpadded(tokens) if self.rearranges else tokens
+        lengths = rows.lengths(ragged["input_ids"])
+        width = self.width(lengths, rows.longest(ids) if longest is None else longest)
+        return {
+            name: self.layout.pad(feature, width, self.reader.fill(name, feature))
+            for name, feature in ragged.items()
+        }, lengths
+
+    def width(self, lengths: tf.Tensor, longest: Any) -> Any:
+        """The width for rows of these lengths, if they may be cut and padded to it."""
+        layout, owner = self.layout, self.reader.owner
+        width = layout.width(longest)
+        self.refuse_cuts(lengths)
+        if layout.padding is False:
+            problem = "has padding=False", 'Use padding="longest"'
+        elif not self.has_pad_token:
+            problem = "has a tokenizer with no pad token", "Give it one (EOS will do)"
+        else:
+            return width
+        message = f"{owner} {problem[0]}, and rows of {{}} tokens need padding to {{}}. "
+        full = tf.reduce_all(tf.equal(layout.cap(lengths), width))
+        checks.require(full, f"{message}{problem[1]}, or give rows of one length.", lengths, width)
+        return width
+
+    def refuse_cuts(self, lengths: tf.Tensor) -> None:
+        if not self.truncation and (limit := self.layout.max_length):
+            longest = rows.largest(lengths)
+            message = (
+                f"{self.reader.owner} has truncation=False and a `max_length` of {limit}, and a "
+                "row has {} tokens. Raise the limit, or allow truncation."
+            )
+            checks.require(longest <= limit, message, longest)

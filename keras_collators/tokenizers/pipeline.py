@@ -48,6 +48,8 @@ class Pipeline:
     def _normalize(self, tokens: list[added_tokens.AddedToken]) -> list[added_tokens.AddedToken]:
         if not tokens or not self._normalizers:
             return tokens
+        if isinstance(self._normalizers[-1], normalizers.SentencePiece):
+            return tokens  # A model spells its user-defined symbols as they read once normalised.
         text = texts.read(tf.constant([token.content for token in tokens]))
         for step in self._normalizers:
             text = step(text)

@@ -13,7 +13,7 @@ from keras_collators.features.conversion import Feature
 from keras_collators.tokenizers import encoder, special_tokens
 from keras_collators.tokenizers import inputs as text_inputs
 from keras_collators.tokenizers import options as options_of
-from keras_collators.tokenizers.loading import definitions, files
+from keras_collators.tokenizers.loading import files, keras_hub, vocabulary_files
 from keras_collators.tokenizers.loading.json_object import JsonObject
 from keras_collators.tokenizers.pipeline import Pipeline
 from keras_collators.tokenizers.processors.template import Part
@@ -113,19 +113,32 @@ class Tokenizer(TensorLayer):
         name_or_folder: str | os.PathLike[str],
         *,
         revision: str | None = None,
-        add_prefix_space: bool | None = None,
+        token: str | bool | None = None,
+        subfolder: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
         **options: Any,
     ) -> "Tokenizer":
-        """Reads a model hub name, or a folder with tokenizer.json, vocab.txt or a .model file.
+        """Reads a model hub name, a folder, or one vocabulary file.
 
-        `revision` is a branch, tag or commit on the hub. `add_prefix_space=True` makes byte-level
-        BPE see a space before each text or pre-split word. `options` are the class's arguments,
-        and override the files.
+        `revision`, `token`, `subfolder`, `cache_dir` and `local_files_only` are the hub's.
+        `options` override the files. They are the class's arguments, and these settings:
+        `add_prefix_space` (a space before each text or pre-split word), `src_lang` (mBART, NLLB),
+        `language`, `task` and `predict_timestamps` (Whisper), and a tiktoken file's `pattern`.
         """
-        definition, declared = files.load(name_or_folder, revision)
-        if add_prefix_space is not None:
-            definitions.set_prefix_space(definition, add_prefix_space)
-        return cls(_compact(definition.fields), **{**declared, **options})
+        source = files.find(name_or_folder, subfolder, revision, token, cache_dir, local_files_only)
+        definition, options = files.load(*source, options)
+        return cls(_compact(definition), **options)
+
+    @classmethod
+    def from_keras_hub(cls, tokenizer: object, **options: Any) -> "Tokenizer":
+        """Runs the vocabulary of a KerasHub tokenizer or preprocessor, as its model was trained.
+
+        Texts get the model's special tokens around them, which KerasHub leaves to its
+        preprocessors. `options` are the class's arguments.
+        """
+        definition, declared = keras_hub.convert(tokenizer)
+        return cls(_compact(definition), **files.override(declared, options))
 
     @classmethod
     def from_vocabulary(
@@ -137,7 +150,9 @@ class Tokenizer(TensorLayer):
                 "Tokenizer: `pieces` must be a list of strings, in the order of their ids."
             )
         settings = JsonObject("from_vocabulary", {"do_lower_case": lowercase})
-        return cls(_compact(definitions.wordpiece(pieces, settings, JsonObject("", {}))), **options)
+        return cls(
+            _compact(vocabulary_files.wordpiece(pieces, settings, JsonObject("", {}))), **options
+        )
 
     @property
     def special_tokens_map(self) -> dict[str, str]:

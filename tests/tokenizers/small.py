@@ -1,5 +1,6 @@
 """Small tokenizers of each family, trained on the spot by their own libraries."""
 
+import base64
 import functools
 import io
 import json
@@ -15,6 +16,7 @@ from tests.tokenizers import samples
 FAMILIES = ["wordpiece", "bpe", "unigram"]
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 PIECES = [*SPECIAL, "play", "##ing", "!", "the", "ball"]
+PATTERN = r" ?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 CORPUS = [line for line in topics["types"].splitlines() if line.strip()][:300] + samples.PROSE * 5
 
 
@@ -70,6 +72,29 @@ def sentencepiece_model(**options):
         | options,
     )
     return model.getvalue()
+
+
+@functools.cache
+def ranked_pieces():
+    """The bytes, then what the BPE's merges make, then a piece that no merge can reach."""
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    byte_of = {spell(chr(byte))[0][0]: byte for byte in range(128)}
+    made = map("".join, json.loads(_trained("bpe"))["model"]["merges"])
+    merged = [bytes(map(byte_of.get, piece)) for piece in made if set(piece) <= byte_of.keys()]
+    return [*(bytes([byte]) for byte in range(256)), *merged, b" ferry"]
+
+
+def tiktoken_file():
+    return b"".join(b"%s %d\n" % (base64.b64encode(p), i) for i, p in enumerate(ranked_pieces()))
+
+
+def tekken_file():
+    config = {"pattern": PATTERN, "default_vocab_size": 380, "default_num_special_tokens": 30}
+    pieces = (base64.b64encode(piece).decode() for piece in ranked_pieces())
+    return {
+        "config": config,
+        "vocab": [{"rank": i, "token_bytes": p} for i, p in enumerate(pieces)],
+    }
 
 
 def write(folder, files):

@@ -19,6 +19,16 @@ ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "40"))
 JUNK = [None, True, -1, 0, 1, 2**31, 2**70, 0.5, float("nan"), float("inf"), [], [[1]], ["x"], {}]
 JUNK += ["", " ", "{0}", "\0", "\ud800", "(", "a" * 2000, {"type": "Sequence"}, {"content": 1}]
 JUNK += ["__import__('os').abort()", {"class_name": "function", "module": "os", "config": "abort"}]
+BPE = {"model_type": "bpe", "normalization_rule_name": "identity", "user_defined_symbols": "<u>"}
+FORMATS = [
+    "vocab.txt",
+    "vocab.json",
+    "spm.model",
+    "bpe.model",
+    "a.tiktoken",
+    "tekken.json",
+    "tokenizer.json",
+]
 TEXTS = ["The value  of [MASK]: é 今 🫠 ``aaaa", ""]
 
 
@@ -73,6 +83,9 @@ def files_of(kind):
         "do_lower_case": True,
         "pad_token": {"content": "[PAD]"},
         "mask_token": "[MASK]",
+        "add_bos_token": False,
+        "add_prefix_space": False,
+        "chat_template": [{"name": "default", "template": "a"}],
         "additional_special_tokens": ["<x>"],
         "added_tokens_decoder": {"600": {"content": "<y>", "special": True, "lstrip": True}},
     }
@@ -85,11 +98,20 @@ def files_of(kind):
         },
         "vocab.json": {"vocab.json": bpe["vocab"], "merges.txt": merges},
         "spm.model": {"spm.model": small.sentencepiece_model()},
+        "bpe.model": {"bpe.model": small.sentencepiece_model(**BPE)},
+        "a.tiktoken": {"a.tiktoken": small.tiktoken_file()},
+        "tekken.json": {"tekken.json": small.tekken_file()},
+        "tokenizer.json": {"tokenizer.json": json.loads(small.definition("bpe"))},
     }
+    if kind == "a.tiktoken":
+        settings["pattern"] = small.PATTERN
+    if kind == "bpe.model":
+        settings |= {"tokenizer_class": "NllbTokenizer", "src_lang": "<x>"}
     return files[kind] | {"tokenizer_config.json": settings}
 
 
-@pytest.mark.parametrize("kind", [*small.FAMILIES, "vocab.txt", "vocab.json", "spm.model"])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [*small.FAMILIES, *FORMATS])
 def test_files(kind, tmp_path):
     files = files_of(kind)
     kc.Tokenizer.from_pretrained(small.write(tmp_path, files))
@@ -108,7 +130,8 @@ def test_files(kind, tmp_path):
     assert count_refusals(attempt, kind) > ROUNDS // 5
 
 
-def test_a_precompiled_table():
+@pytest.mark.parametrize("kind", ["Precompiled", "SentencePiece"])
+def test_a_precompiled_table(kind):
     from sentencepiece import sentencepiece_model_pb2
 
     proto = sentencepiece_model_pb2.ModelProto.FromString(small.sentencepiece_model())
@@ -116,7 +139,8 @@ def test_a_precompiled_table():
     def attempt(rng):
         table = proto.normalizer_spec.precompiled_charsmap
         encoded = base64.b64encode(damage_bytes(table, rng)).decode()
-        normalizer = {"type": "Precompiled", "precompiled_charsmap": encoded}
+        normalizer = {"type": kind, "precompiled_charsmap": encoded, "prefix": "always"}
+        normalizer |= {"remove_extra_whitespaces": True, "trim_offsets": True}
         kc.Tokenizer(small.definition("unigram", normalizer=normalizer))
 
     assert count_refusals(attempt, "table", ROUNDS // 2) > 0

@@ -1,142 +1,149 @@
-"""Reads a tokenizer's files as a tokenizer.json and the options that go with it."""
+"""Reads a tokenizer's files as a definition and the options that go with it."""
 
 import os
-from collections.abc import Callable, Sequence
+import re
 from pathlib import Path
-from typing import Any
 
-from keras_collators.tokenizers.loading import definitions, sentencepiece_file
-from keras_collators.tokenizers.loading.json_object import MAX_FILE_BYTES, JsonObject
+from keras_collators.arguments import Arguments
+from keras_collators.tokenizers.loading import (
+    languages,
+    locations,
+    rank_files,
+    sentencepiece_file,
+    vocabulary_files,
+)
+from keras_collators.tokenizers.loading import settings as settings_of
+from keras_collators.tokenizers.loading.definitions import Fields
+from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.loading.locations import Folder, Location, Repository
+from keras_collators.tokenizers.options import ROLES
 
-_SENTENCEPIECE_NAMES = ("spiece.model", "spm.model", "sentencepiece.bpe.model", "tokenizer.model")
+_MODEL_NAMES = ("spiece.model", "spm.model", "sentencepiece.bpe.model", "tokenizer.model")
+_MODEL_PATTERNS = ("*.model", "*.model.v*", "*.spm", "*.tiktoken", "tekken*.json")
+_FILE_NAME = re.compile(r"tokenizer|vocab|.*\.(model|spm|tiktoken|json)\b", re.IGNORECASE)
+# What a caller may pass in place of an entry of tokenizer_config.json.
+_SETTINGS = {
+    "add_prefix_space": bool,
+    "src_lang": str,
+    "language": str,
+    "task": str,
+    "predict_timestamps": bool,
+    "pattern": str,
+}
 
-Locate = Callable[[str], Path | None]
+_check = Arguments("Tokenizer.from_pretrained")
 
 
-def load(source: str | os.PathLike[str], revision: str | None) -> tuple[JsonObject, dict[str, Any]]:
+def find(
+    source: str | os.PathLike[str],
+    subfolder: str | None,
+    revision: str | None,
+    token: str | bool | None,
+    cache_dir: str | os.PathLike[str] | None,
+    local_files_only: bool,
+) -> tuple[Location, Path | None]:
+    """Where the files are, and the vocabulary's file if `source` names one."""
+    _check.instance("name_or_folder", source, str | os.PathLike, "a name or a path")
+    _check.instance("token", token, str | bool | None, "a string")
+    subfolder = _check.instance("subfolder", subfolder, str | None, "a string") or ""
+    offline = _check.flag("local_files_only", local_files_only)
     path = Path(source).expanduser()
-    if path.is_dir():
-        names = [*_SENTENCEPIECE_NAMES, *_other_model(path)]
-        found = _load(lambda name: path / name if (path / name).is_file() else None, names)
-    elif path.exists():
-        raise ValueError(f"Tokenizer: {str(source)!r} is a file. Give the folder that holds it.")
-    elif isinstance(source, str):
-        found = _load(lambda name: _download(source, name, revision), _SENTENCEPIECE_NAMES)
-    else:
-        found = None
-    if found is None:
-        raise FileNotFoundError(
-            f"Tokenizer: {str(source)!r} is no folder or model hub name with a tokenizer.json, a "
-            "vocab.txt, a vocab.json with merges.txt, or one SentencePiece .model file."
-        )
-    return found
+    if path.is_file():
+        if subfolder or not _FILE_NAME.match(path.name):
+            raise ValueError(
+                f"Tokenizer: {str(source)!r} is a file. Give the folder that holds it."
+            )
+        return Folder(path.parent), path
+    if path.is_dir() or not isinstance(source, str):
+        return Folder(path / subfolder), None
+    return Repository(source, subfolder, revision, token, cache_dir, offline), None
 
 
-def _other_model(folder: Path) -> list[str]:
-    names = [path.name for path in folder.glob("*.model")]
-    return names if len(names) == 1 else []
+def load(location: Location, path: Path | None, options: Fields) -> tuple[Fields, Fields]:
+    """The definition, and the caller's `options` on top of those that the files give."""
+    given = {name: options[name] for name in _SETTINGS if options.get(name) is not None}
+    for name, value in given.items():
+        _check.instance(name, value, _SETTINGS[name], f"a {_SETTINGS[name].__name__}")
+    settings, added = settings_of.read(location)
+    settings.fields.update(given)
+    path = path or _vocabulary_file(location)
+    definition = _convert(location, path, settings, added, given.pop("pattern", None))
+    languages.apply(definition, settings, given)
+    declared = settings_of.options(settings)
+    declared["chat_template"] = settings_of.chat_template(location, settings)
+    location.warn_of_gaps()
+    options = {name: value for name, value in options.items() if name not in _SETTINGS}
+    return definition.fields, override(declared, options)
 
 
-def _download(repository: str, name: str, revision: str | None) -> Path | None:
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    try:
-        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
-    except errors.HFValidationError:
-        return None
-    except (errors.EntryNotFoundError, errors.RepositoryNotFoundError) as error:
-        # A failed connection must not pass for a missing file, and so change the special tokens.
-        cause = error.__cause__
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        missing = status in (401, 403, 404) or isinstance(cause, errors.OfflineModeIsEnabled | None)
-        if missing and not isinstance(error, errors.GatedRepoError):
-            return None
-        raise
-
-
-def _load(locate: Locate, model_names: Sequence[str]) -> tuple[JsonObject, dict[str, Any]] | None:
-    settings = _optional(locate, "tokenizer_config.json")
-    if "added_tokens_decoder" not in settings.fields:
-        settings.fields.update(_optional(locate, "special_tokens_map.json").fields)
-    options = {
-        "special_tokens_map": _named_tokens(settings),
-        "chat_template": _chat_template(locate, settings),
-        "padding_side": settings.get("padding_side", str, "right"),
-        "truncation_side": settings.get("truncation_side", str, "right"),
-    }
-    if path := locate("tokenizer.json"):
-        return JsonObject.parse(str(path), _read_text(path)), options
-    added = _optional(locate, "added_tokens.json")
-    if not settings.get("tokenizer_class", str, None):
-        model = _optional(locate, "config.json")
-        declared = model.get("tokenizer_class", str, None) or model.get("model_type", str, None)
-        settings.fields["tokenizer_class"] = declared
-    if path := locate("vocab.txt"):
-        fields = definitions.wordpiece(_read_pieces(path), settings, added)
-    elif (path := locate("vocab.json")) and (merges := locate("merges.txt")):
-        vocabulary = JsonObject.parse(str(path), _read_text(path)).fields
-        fields = definitions.byte_level(vocabulary, _read_lines(merges), settings, added)
-    elif path := next(filter(None, map(locate, model_names)), None):
-        fields = sentencepiece_file.convert(path.name, _read(path), settings, added)
-    else:
-        return None
-    return JsonObject(str(path), fields), options
-
-
-def _optional(locate: Locate, name: str) -> JsonObject:
-    path = locate(name)
-    return JsonObject.parse(str(path), _read_text(path)) if path else JsonObject(name, {})
-
-
-def _read(path: Path) -> bytes:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"Tokenizer: {path} is over the limit of {MAX_FILE_BYTES} bytes.")
-    return path.read_bytes()
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return _read(path).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"Tokenizer: {path} is not UTF-8 ({error}). Save it as UTF-8.") from None
-
-
-def _read_pieces(path: Path) -> list[str]:
-    pieces = _read_lines(path)
-    if not any(pieces):
-        raise ValueError(f"Tokenizer: {path} is empty. Download or save it again.")
-    if "" in pieces:
-        raise ValueError(
-            f"Tokenizer: {path} has a blank line {pieces.index('') + 1}, and line numbers are ids. "
-            "Delete it, or write a placeholder such as [unused] there to keep the ids after it."
-        )
-    return pieces
-
-
-def _read_lines(path: Path) -> list[str]:
-    """`str.splitlines` would also split at U+2028, which is a piece of Chinese BERT."""
-    lines = _read_text(path).replace("\r\n", "\n").replace("\r", "\n").rstrip("\n \t").split("\n")
-    return [line.rstrip(" \t") for line in lines]
+def override(declared: Fields, options: Fields) -> Fields:
+    """A special token that the caller gives is also the one that a chat template sees."""
+    roles = {role: options[role] for role in ROLES if isinstance(options.get(role), str)}
+    named = declared["special_tokens_map"] | roles
+    options = {name: value for name, value in options.items() if value is not None}
+    return declared | {"special_tokens_map": named} | options
 
 
 def parse_definition(name: str, text: str) -> JsonObject:
-    return JsonObject.parse(name, text)
+    """A tokenizer.json, or the reason why another file of that name is none."""
+    # Keras 2's file is often stored as one JSON string, with its quotes escaped.
+    if re.match(r'\s*"?\{\s*\\?"class_name\\?": ?\\?"Tokenizer', text):
+        raise ValueError(
+            f"Tokenizer: {name} was saved by Keras 2's keras.preprocessing.text.Tokenizer, which "
+            "looks up whole words. Give its `word_index` to keras.layers.TextVectorization, and "
+            "the ids to a collator."
+        )
+    definition = JsonObject.parse(name, text)
+    if "class_name" in definition.fields and "model" not in definition.fields:
+        raise ValueError(
+            f"Tokenizer: {name} is the config of a Keras layer, as in a KerasHub preset. Load it "
+            "with keras_hub.tokenizers.Tokenizer.from_preset, and pass that to `from_keras_hub`."
+        )
+    return definition
 
 
-def _named_tokens(settings: JsonObject) -> dict[str, str | None]:
-    fields = settings.fields
-    keys = [k for k in fields if k.endswith("_token") and isinstance(fields[k], str | dict | None)]
-    return {key: definitions.named_token(settings, key) for key in keys if key[:4] != "add_"}
+def _vocabulary_file(location: Location) -> Path:
+    for name in ("tokenizer.json", "vocab.txt", "vocab.json", *_MODEL_NAMES, "tekken.json"):
+        path = location.locate(name)
+        if path and (name != "vocab.json" or location.locate("merges.txt")):
+            return path
+    others = [path for pattern in _MODEL_PATTERNS for path in location.glob(pattern)]
+    if len(others) > 1:
+        names = [path.name for path in others]
+        raise ValueError(f"Tokenizer: the folder holds the models {names}. Give the path of one.")
+    if not others:
+        raise location.not_found()
+    return others[0]
 
 
-def _chat_template(locate: Locate, settings: JsonObject) -> str | dict[str, str] | None:
-    if path := locate("chat_template.jinja"):
-        return _read_text(path)
-    if not settings.fields.get("chat_template"):
-        settings = _optional(locate, "chat_template.json")
-    template = settings.get("chat_template", str | list | dict, None)
-    if isinstance(template, list):
-        entries = settings.children("chat_template")
-        return {entry.get("name", str): entry.get("template", str) for entry in entries}
-    return template
+def _convert(
+    location: Location, path: Path, settings: JsonObject, added: JsonObject, pattern: str | None
+) -> JsonObject:
+    suffix = path.suffix.lower()
+    content = b"" if suffix in (".json", ".txt") else locations.read(path)
+    if rank_files.is_tiktoken(content):
+        return JsonObject(str(path), rank_files.tiktoken(path.name, content, settings, added))
+    if pattern is not None:
+        raise ValueError(f"Tokenizer: `pattern` is for tiktoken files, and {path} is none.")
+    if suffix == ".json" and path.name != "vocab.json":
+        definition = parse_definition(str(path), locations.read_text(path))
+        if {"config", "vocab"} <= definition.fields.keys():
+            return JsonObject(str(path), rank_files.tekken(definition, settings, added))
+        settings_of.apply(definition, settings, added)
+        return definition
+
+    if not settings.get("tokenizer_class", str, None):
+        model = settings_of.optional(location, "config.json")
+        declared = model.get("tokenizer_class", str, None) or model.get("model_type", str, None)
+        settings.fields["tokenizer_class"] = declared
+    if suffix == ".txt":
+        fields = vocabulary_files.wordpiece(vocabulary_files.read_pieces(path), settings, added)
+    elif suffix == ".json":
+        if not (merges := location.locate("merges.txt")):
+            raise location.not_found()
+        vocabulary = JsonObject.parse(str(path), locations.read_text(path)).fields
+        lines = vocabulary_files.read_lines(merges)
+        fields = vocabulary_files.byte_level(vocabulary, lines, settings, added)
+    else:
+        fields = sentencepiece_file.convert(path.name, content, settings, added)
+    return JsonObject(str(path), fields)

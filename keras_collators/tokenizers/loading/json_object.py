@@ -1,6 +1,7 @@
 """Checked reading of the JSON objects that describe a tokenizer."""
 
 import json
+import re
 import reprlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ MAX_PIECE_LENGTH = 1024
 MAX_STEPS = 16
 
 _REQUIRED: Any = object()
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class JsonObject:
@@ -29,7 +31,7 @@ class JsonObject:
         try:
             fields = json.loads(text)
             # JSON can spell half of a surrogate pair, which no kernel can take.
-            json.dumps(fields, ensure_ascii=False).encode()
+            (json.dumps(fields, ensure_ascii=False) if _SURROGATE.search(text) else text).encode()
         except (ValueError, RecursionError) as error:
             raise ValueError(
                 f"Tokenizer: {name} is not valid JSON ({error}). Download or save it again."

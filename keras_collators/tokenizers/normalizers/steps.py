@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras_collators.tokenizers.loading.json_object import JsonObject
 from keras_collators.tokenizers.normalizers import char_maps, replace
 from keras_collators.tokenizers.normalizers.normal_forms import NormalForm
+from keras_collators.tokenizers.normalizers.sentencepiece import SentencePiece
 from keras_collators.tokenizers.text import indexing
 from keras_collators.tokenizers.text import stream as texts
 from keras_collators.tokenizers.text import unicode_classes as classes
@@ -51,6 +52,8 @@ def _steps(component: JsonObject, after: JsonObject | None) -> list[Step]:
             return [_prepend(component.get("prepend", str))]
         case "Precompiled":
             return [char_maps.Precompiled(component)]
+        case "SentencePiece":
+            return [SentencePiece(component)]
         case "Replace":
             return [replace.build(component)]
         case "Strip":
@@ -61,6 +64,7 @@ def _steps(component: JsonObject, after: JsonObject | None) -> list[Step]:
 def _check_growth(components: list[JsonObject]) -> None:
     """Steps that each lengthen the text would together fill the memory."""
     growth = {"BertNormalizer": 4, "NFC": 4, "NFD": 4, "NFKC": 18, "NFKD": 18, "Precompiled": 64}
+    growth["SentencePiece"] = growth["Precompiled"]
     factors = (growth.get(c.kind) or _written_length(c) or 1 for c in components)
     if math.prod(factors) > _MAX_GROWTH:
         components[-1].raise_invalid(

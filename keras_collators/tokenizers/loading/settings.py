@@ -1,0 +1,122 @@
+"""What a folder says of its tokenizer beside the vocabulary, mostly in tokenizer_config.json."""
+
+from keras_collators.tokenizers.loading import definitions, locations
+from keras_collators.tokenizers.loading.definitions import Fields
+from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.loading.locations import Location
+
+_BERT_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+_DROP_SPACES = ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")
+
+
+def optional(location: Location, name: str) -> JsonObject:
+    path = location.locate(name)
+    return JsonObject.parse(str(path), locations.read_text(path)) if path else JsonObject(name, {})
+
+
+def read(location: Location) -> tuple[JsonObject, JsonObject]:
+    """The settings, and the ids of added tokens that older folders keep apart."""
+    settings = optional(location, "tokenizer_config.json")
+    if "added_tokens_decoder" in settings.fields:
+        return settings, JsonObject("added_tokens.json", {})
+    settings.fields.update(optional(location, "special_tokens_map.json").fields)
+    return settings, optional(location, "added_tokens.json")
+
+
+def options(settings: JsonObject) -> Fields:
+    """The settings that are arguments of Tokenizer."""
+    named = definitions.named_tokens(settings)
+    found = {
+        "special_tokens_map": named,
+        "split_special_tokens": settings.get("split_special_tokens", bool, False),
+        "padding_side": settings.get("padding_side", str, "right"),
+        "truncation_side": settings.get("truncation_side", str, "right"),
+    }
+    # The flags are about the tokens of these names, and not about [CLS] and [SEP].
+    for role in ("bos_token", "eos_token"):
+        if named.get(role) or not (role in named or named.get("cls_token")):
+            found[f"add_{role}"] = settings.get(f"add_{role}", bool, None)
+    return found
+
+
+def chat_template(location: Location, settings: JsonObject) -> str | Fields | None:
+    """A file of its own comes first, as in transformers."""
+    paths = {path.stem: path for path in location.glob("additional_chat_templates/*.jinja")}
+    if path := location.locate("chat_template.jinja"):
+        paths["default"] = path
+    # transformers reads these files with universal newlines.
+    found = {
+        name: locations.read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+        for name, path in paths.items()
+    }
+    if found:
+        return found["default"] if list(found) == ["default"] else found
+    if not settings.fields.get("chat_template"):
+        settings = optional(location, "chat_template.json")
+    template = settings.get("chat_template", str | list | dict, None)
+    if isinstance(template, list):
+        entries = settings.children("chat_template")
+        return {entry.get("name", str): entry.get("template", str) for entry in entries}
+    return template
+
+
+def apply(definition: JsonObject, settings: JsonObject, added: JsonObject) -> None:
+    """Makes a tokenizer.json obey the settings saved beside it."""
+    vocabulary = definition.child("model").get("vocab", dict | list)
+    if isinstance(vocabulary, list):
+        entries = (entry[:1] if isinstance(entry, list) else [] for entry in vocabulary)
+        vocabulary = {str(piece): i for i, entry in enumerate(entries) for piece in entry}
+    known = list(definition.children("added_tokens"))
+    tokens = definitions.added_tokens(vocabulary, (), settings, added, known)
+    definition.fields["added_tokens"] = tokens
+
+    normalizers = definition.steps("normalizer", "normalizers")
+    for step in normalizers:
+        for setting, field in _BERT_SETTINGS.items() if step.kind == "BertNormalizer" else ():
+            step.fields[field] = settings.get(setting, bool, step.fields.get(field))
+    # Other classes take the setting and ignore it.
+    if definitions.declared_layout(settings) in ("albert", "debertav2"):
+        lowercases = any(step.kind == "Lowercase" for step in normalizers)
+        if settings.get("do_lower_case", bool, lowercases) != lowercases:
+            steps = [step.fields for step in normalizers if step.kind != "Lowercase"]
+            _set_normalizers(definition, [{"type": "Lowercase"}] * (not lowercases) + steps)
+    for step in definition.steps("post_processor", "processors"):
+        if step.kind == "RobertaProcessing" and "trim_offsets" in settings.fields:
+            step.fields["trim_offsets"] = settings.get("trim_offsets", bool, True)
+    if (add := settings.get("add_prefix_space", bool, None)) is not None:
+        _set_prefix_space(definition, definitions.prepend_scheme(settings, add))
+
+
+def _set_prefix_space(definition: JsonObject, scheme: str) -> None:
+    """Byte-level BPE, Metaspace and Llama 2's Prepend each have their own way to add that space."""
+    add = scheme != "never"
+    normalizers = definition.steps("normalizer", "normalizers")
+    splitters = definition.steps("pre_tokenizer", "pretokenizers")
+    steps = [s for s in normalizers + splitters if s.kind in ("Prepend", "ByteLevel", "Metaspace")]
+    if add == any(map(_adds_space, steps)):
+        return
+    if not steps and not any(step.kind in _DROP_SPACES for step in splitters):
+        JsonObject("setting add_prefix_space=True", {}).raise_unsupported("for this tokenizer")
+    if any(step.kind == "Prepend" for step in steps):
+        _set_normalizers(definition, [s.fields for s in normalizers if s.kind != "Prepend"])
+    processors = definition.steps("post_processor", "processors")
+    for step in splitters + processors + definition.steps("decoder", "decoders"):
+        if step.kind in ("ByteLevel", "RobertaProcessing", "Metaspace"):
+            step.fields["add_prefix_space"] = add
+        if step.kind == "Metaspace":
+            step.fields["prepend_scheme"] = scheme
+        if step.kind == "Strip" and not add:
+            step.fields["start"] = 0
+
+
+def _adds_space(step: JsonObject) -> bool:
+    default = "always" if step.get("add_prefix_space", bool, True) else "never"
+    return step.get("prepend_scheme", str, default) != "never"
+
+
+def _set_normalizers(definition: JsonObject, steps: list[Fields]) -> None:
+    definition.fields["normalizer"] = {"type": "Sequence", "normalizers": steps}

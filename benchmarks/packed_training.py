@@ -1,4 +1,4 @@
-"""Real tokens trained per second by a GPT-2 on packed rows, against padded ones.
+"""Real tokens trained per second by a causal LM on packed rows, against padded ones.
 
 Every pipeline covers the same documents. A train step is timed for each batch shape that occurs,
 after its compilation, and an epoch's time is the sum over its batches.
@@ -54,7 +54,8 @@ def measure(model: keras.Model, batches: tf.data.Dataset, repeats: int) -> tuple
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="text or JSON lines, a document each")
-    parser.add_argument("--pretrained", help="a GPT-2's hub name (default: a small random model)")
+    parser.add_argument("--pretrained", help="a hub name (default: a small random GPT-2)")
+    parser.add_argument("--lora", type=int, help="train adapters of this rank only")
     parser.add_argument("--max-length", type=int, default=512)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--documents", type=int, default=2000)
@@ -66,17 +67,20 @@ def main(argv: list[str] | None = None) -> None:
     documents = read_documents(args.data)[: args.documents]
     if args.pretrained:
         tokenizer = kc.Tokenizer.from_pretrained(args.pretrained)
-        backbone = keras_nlp.models.GPT2Backbone.from_preset(f"hf://{args.pretrained}")
+        padded = keras_nlp.models.CausalLM.from_preset(f"hf://{args.pretrained}", preprocessor=None)
     else:
         words = collections.Counter(re.findall(r"\w+", " ".join(documents).lower()))
         specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
         tokenizer = kc.Tokenizer.from_vocabulary([*specials, *dict(words.most_common(4091))])
         backbone = keras_nlp.models.GPT2Backbone(4096, 2, 4, 256, 1024, max_sequence_length=width)
+        padded = keras_nlp.models.GPT2CausalLM(backbone)
     spec = kc.TokenizerSpec(tokenizer.spec.vocab_size, pad_token_id=0)
     ids = tokenizer.encode(documents)[:, :width]
     examples = tf.data.Dataset.from_tensor_slices({"input_ids": ids})
 
-    padded, packed = keras_nlp.models.GPT2CausalLM(backbone), kc.PackedGPT2(backbone)
+    if args.lora:
+        padded.backbone.enable_lora(args.lora)
+    packed = kc.PackedCausalLM(padded)
     for model in (padded, packed):
         model.compile(keras.optimizers.SGD(1e-5), kc.MaskedCrossentropy(), jit_compile=True)
 

@@ -95,11 +95,11 @@ def _row(
         return _lists(batch[key][index]) if key in batch else None
 
     row = Row({}, {key: list(batch[key][index].shape) for key in _SIGNALS if key in batch})
-    for key in texts:
-        prefix = key.removesuffix("input_ids")
-        ids, name = get(key), prefix.rstrip("_")
+    for source in texts:
+        prefix = source.removesuffix("input_ids")
+        ids, name = get(source), prefix.rstrip("_")
         real = get(f"{prefix}attention_mask") or get(f"{prefix}document_ids")
-        if batch[key].shape.rank == 2:
+        if batch[source].shape.rank == 2:
             row.texts[name] = Text(ids, real or [1] * len(ids))
             continue
         for i, each in enumerate(ids):

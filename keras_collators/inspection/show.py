@@ -79,11 +79,10 @@ def _sections(title: str, row: Row, name_token: Namer, name_label: Namer) -> Ite
         counts = _counts(text, row.decoder_labels if text.labels is None else text.labels)
         yield f"{title}{name and ', '}{printable(name)}: {', '.join(counts)}", columns
     if row.decoder_labels is not None:
-        inputs = row.decoder_ids or [None] * len(row.decoder_labels)
-        real = row.decoder_mask or [0] * len(inputs)
+        real = row.decoder_mask or [0] * len(row.decoder_labels)
+        tokens = list(map(name_token, row.decoder_ids or ())) or [""] * len(real)
         columns = []
-        for token, label, is_real in zip(inputs, row.decoder_labels, real, strict=True):
-            shown = "" if token is None else name_token(token)
+        for shown, label, is_real in zip(tokens, row.decoder_labels, real, strict=True):
             if _is_target(label):
                 columns.append(Column(shown, name_label(label), "target"))
             else:

@@ -97,7 +97,7 @@ def test_what_would_train_the_wrong_thing_is_refused():
         "no reference": lambda: loss(y, logits, weights),
         "FitFormat.'preference'": lambda: loss(batch["labels"], logits, weights),
         "weighted_metrics": lambda: kc.RewardAccuracy()(y, ratios),
-        "first half is not the chosen": lambda: loss(y[:2], ratios[:2], weights[:2]),
+        "first half is not the chosen": lambda: loss(y[:3], ratios[:3], weights[:3]),
         "needs the feature 'ref_rejected_logps'": lambda: kc.FitFormat("preference")(batch | half),
         "as many rejected": lambda: kc.FitFormat("preference")({"labels": [[1, 2]]}),
         "policy's own weights": lambda: kc.DPOModel(policy, policy),

@@ -67,15 +67,21 @@ def margins(owner: str, y: Tensor, y_pred: Tensor, weights: Tensor | None) -> tu
             f"{owner} has no reference to compare with. Add {REFERENCE_KEYS} to the batches, as "
             "kc.add_reference_log_probs does, or fit kc.DPOModel(policy, reference)."
         )
-    sides = ops.reshape(log_ratios, (2, -1))
-    pair_weights = ops.max(ops.reshape(ops.max(weights, axis=1), (2, -1)), axis=0)
-    return sides[0] - sides[1], _if_whole(owner, y[:, 0, IS_CHOSEN], pair_weights)
+    chosen, rejected = _sides(log_ratios)
+    pair_weights = ops.maximum(*_sides(ops.max(weights, axis=1)))
+    return chosen - rejected, _if_whole(owner, y[:, 0, IS_CHOSEN], pair_weights)
+
+
+def _sides(per_row: Tensor) -> tuple[Tensor, Tensor]:
+    count = ops.shape(per_row)[0] // 2
+    return per_row[:count], per_row[count : 2 * count]
 
 
 def _if_whole(owner: str, is_chosen: Tensor, weights: Tensor) -> Tensor:
     """The weights, or NaN (XLA can't raise) if the batch was split or its rows were moved."""
-    sides = ops.reshape(is_chosen, (2, -1))
-    is_whole = ops.all(sides[0] > sides[1])
+    size = ops.shape(is_chosen)[0]
+    in_order = ops.all(ops.equal(is_chosen > 0, ops.arange(size) < size // 2))
+    is_whole = ops.logical_and(in_order, ops.equal(size % 2, 0))
     if keras.backend.backend() == "tensorflow":
         require(
             is_whole,

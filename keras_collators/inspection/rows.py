@@ -109,7 +109,7 @@ def _row(
         if all(key in batch and batch[key].shape.rank == 1 for key in SPAN_KEYS):
             own.span = [get(key) for key in SPAN_KEYS]
 
-    key = next((key for key in table.LABEL_KEYS if key in batch), None)
+    key = table.label_key(batch)
     if key is None:
         return row
     if batch[key].shape[0] != batch[(texts or list(row.signals))[0]].shape[0]:

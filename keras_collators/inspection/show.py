@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TextIO
 
 from keras_collators.arguments import Arguments
-from keras_collators.features.table import Role
+from keras_collators.features.table import Role, checked_roles
 from keras_collators.inspection.rows import Row, Text, read_rows
 from keras_collators.inspection.view import Column, View, printable
 from keras_collators.ops.labels import IGNORED
-from keras_collators.training.batches import checked_roles
 
 _PADDING = Column("·", kind="padding")
 _BOUNDARY, _PREFIX_END = Column("|", "|", "boundary"), Column("»", "»", "boundary")

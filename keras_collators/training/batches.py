@@ -5,7 +5,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_collators.arguments import Arguments
 from keras_collators.features import conversion, documents, roles, table
 from keras_collators.features.conversion import Feature
 from keras_collators.features.table import Role
@@ -30,12 +29,6 @@ def to_tensors(owner: str, batch: Batch) -> dict[str, Feature]:
     return {key: convert(key, value) for key, value in batch.items()}
 
 
-def checked_roles(owner: str, features: Mapping[str, Role] | None) -> dict[str, Role]:
-    check = Arguments(owner)
-    named = check.instance("features", features or {}, Mapping, "a dict from names to roles")
-    return {name: check.choice(f"features[{name!r}]", named[name], table.ROLES) for name in named}
-
-
 class Collated:
     """A batch of tensors, with the roles that the user has declared."""
 
@@ -43,7 +36,7 @@ class Collated:
         self, owner: str, batch: Mapping[str, Feature], features: Mapping[str, Role] | None = None
     ) -> None:
         self.owner, self.batch, self.features = owner, batch, features or {}
-        self.labels_key = next((key for key in table.LABEL_KEYS if key in batch), "labels")
+        self.labels_key = table.label_key(batch) or "labels"
 
     def __contains__(self, key: str) -> bool:
         return key in self.batch
@@ -79,8 +72,3 @@ class Collated:
 
     def document_ids(self) -> tf.Tensor | None:
         return documents.document_ids(self.batch)
-
-    def is_packed(self) -> bool:
-        """Whether a feature says that rows hold several documents. `position_ids` may, too."""
-        named = any(key in self.batch for key in documents.PACKED_KEYS)
-        return named or documents.has_flat_offsets(self.batch)

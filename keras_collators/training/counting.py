@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from keras_collators.features.conversion import Feature
-from keras_collators.features.table import Role
+from keras_collators.features.table import Role, checked_roles
 from keras_collators.ops.checks import require
 from keras_collators.training import targets
-from keras_collators.training.batches import Batch, Collated, checked_roles, to_tensors
+from keras_collators.training.batches import Batch, Collated, to_tensors
 
 
 def count_targets(

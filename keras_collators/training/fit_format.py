@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
-from keras_collators.features.table import Role
+from keras_collators.features.table import Role, checked_roles
 from keras_collators.ops.checks import warn
 from keras_collators.training import backend, class_weights, inputs, mask_positions, models
-from keras_collators.training.batches import Batch, Collated, checked_roles, to_tensors
+from keras_collators.training.batches import Batch, Collated, to_tensors
 from keras_collators.training.models import Names
 from keras_collators.training.preference import pairs
 from keras_collators.training.targets import Target, check_task, default_keys, read

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from keras_collators.features import documents, table
 from keras_collators.ops import rows
-from keras_collators.ops.checks import require
+from keras_collators.ops.checks import require, warn
 from keras_collators.training.batches import Collated
 
 _BOUNDARY_KEYS = {*documents.PACKED_KEYS, "offsets"}
@@ -15,6 +15,15 @@ _BOUNDARY_KEYS = {*documents.PACKED_KEYS, "offsets"}
 def find(batch: Collated, key: str) -> tf.Tensor:
     """The feature that a model calls `key`. One that the batch implies is made."""
     source = key if key in batch else _our_name(key)
+    if source == "document_ids" and source in batch and "attention_mask" in batch:
+        ids = batch.dense(source)
+        warn(
+            tf.reduce_any(
+                (ids == 0) & tf.cast(batch.aligned("attention_mask", ids, "id"), tf.bool)
+            ),
+            "FitFormat got real tokens with 'document_ids' of 0, which a packed model takes for "
+            "padding. Number the documents from 1.",
+        )
     if source in batch:
         return batch.dense(source)
     if source.endswith("token_type_ids"):
@@ -59,7 +68,7 @@ def check_boundaries(batch: Collated, taken: Collection[str], task: str) -> None
         "would let documents attend to each other. Use a model that takes 'document_ids', such "
         "as PackedCausalLM, or pass ignore_boundaries=True."
     )
-    if batch.is_packed():
+    if documents.are_marked(batch.batch):
         raise ValueError(message)
     # transformers' models find the boundaries in restarting positions.
     if task == "causal_lm" and "position_ids" not in taken:

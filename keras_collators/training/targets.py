@@ -59,7 +59,7 @@ def read(batch: Collated, task: str, key: str = "labels", boundaries: bool = Tru
         return _weighed(batch, labels, counts, "row", is_main)
     counts &= rows.previous(real, False)
     if boundaries and (ids := batch.document_ids()) is not None:
-        counts &= (ids == rows.previous(ids, 0)) & (ids != 0)
+        counts &= ids == rows.previous(ids, 0)
     target = _weighed(batch, labels, counts, "pair" if task == "preference" else "row", is_main)
     return Target(*map(_shift_left, target))
 
@@ -136,8 +136,11 @@ def _labelled_tokens(batch: Collated, key: str, task: str) -> tuple[tf.Tensor, t
     if task != "seq2seq" and "input_ids" in batch:
         batch.aligned("input_ids", counts)
     masks = ["decoder_attention_mask"] if task == "seq2seq" else ["attention_mask", "document_ids"]
-    mask = next((name for name in masks if name in batch), None)
-    real = tf.cast(batch.aligned(mask, counts), tf.bool) if mask else tf.ones_like(counts)
+    real = tf.ones_like(counts)
+    if mask := next((name for name in masks if name in batch), None):
+        real = tf.cast(batch.aligned(mask, counts), tf.bool)
+    elif task != "seq2seq" and "seq_idx" in batch:
+        real = batch.aligned("seq_idx", counts) >= 0
     return counts & real, real
 
 
@@ -163,8 +166,8 @@ def _example_weights(batch: Collated, counts: tf.Tensor, unit: str) -> tf.Tensor
     if unit == "row" and "document_ids" in batch and "loss_weights" not in batch.features:
         raise ValueError(
             f"{batch.owner} got one 'loss_weights' value for each example, and a packed row holds "
-            "several. Put them on their tokens, with the collator's pad_values={'loss_weights': 0}."
-            " If they weigh whole rows, pass features={'loss_weights': 'example'}."
+            "several. Add them before packing, so that the collator puts them on their tokens. "
+            "If they weigh whole rows, pass features={'loss_weights': 'example'}."
         )
     size = rows.size(counts, 0) // (2 if unit == "pair" else 1)
     trailing = batch.dense("loss_weights").shape.rank - 1

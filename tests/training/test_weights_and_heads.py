@@ -65,6 +65,21 @@ def test_boundaries_count_however_they_are_marked(marks):
         kc.FitFormat("causal_lm", ["token_ids"])(batch)
 
 
+def test_documents_numbered_from_zero_keep_their_targets_and_get_a_warning():
+    batch = {"labels": [[5, 6, 7]], "attention_mask": [[1, 1, 1]], "document_ids": [[0, 0, 1]]}
+    with pytest.warns(UserWarning, match="from 1"):
+        assert lists(kc.FitFormat("causal_lm", ["document_ids"])(batch)[2]) == [[1, 0, 0]]
+
+
+def test_an_example_s_weight_follows_it_through_packing_and_tags_are_not_shifted():
+    spec, rows = kc.TokenizerSpec(10, pad_token_id=0), [[5, 6], [7, 8, 9]]
+    batch = kc.PackingCollator(spec, max_length=3)({"input_ids": rows, "loss_weights": [2.0, 3.0]})
+    assert lists(kc.FitFormat("causal_lm")(batch)[2]) == [[3, 3, 0], [2, 0, 0]]
+    tagged = kc.TokenClassificationCollator(spec)({"input_ids": rows, "labels": rows})
+    with pytest.raises(ValueError, match="would shift 'labels'"):
+        kc.FitFormat("causal_lm")(tagged)
+
+
 def test_a_padded_row_is_one_document():
     batch = {key: BATCH[key] for key in BATCH if key != "position_ids"}
     x = kc.FitFormat("causal_lm", ["document_ids"])(batch)[0]
@@ -174,7 +189,7 @@ def test_speech_several_texts_and_a_prefix():
         ("question_answering", {"class_weight": [1]}, {}, "its targets are"),
         ("question_answering", {}, {**SPANS, "end_positions": [2, 40]}, "not characters"),
         ("masked_lm", {"targets": []}, {}, r"targets=\[\]"),
-        ("masked_lm", {"features": {"tags": "word"}}, {}, "must be one of 'token'"),
+        ("masked_lm", {"features": {"tags": "word"}}, {}, "one of 'token'"),
     ],
 )
 def test_errors(task, options, batch, message):

@@ -1,5 +1,6 @@
 """The base of the collators that run a layer."""
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
@@ -7,14 +8,26 @@ import tensorflow as tf
 
 from keras_collators.arguments import Arguments
 from keras_collators.compat import convention, workers
-from keras_collators.compat.convention import Arrays, Columns, Outputs
+from keras_collators.compat.convention import Arrays, Columns, Outputs, Value
 from keras_collators.compat.runner import ExampleRunner
-from keras_collators.features import conversion
+from keras_collators.features import conversion, table
+from keras_collators.features.table import Role
 from keras_collators.layers.collator import Collator
 from keras_collators.tokenizers.spec import TokenizerSpec
 
 
-class DataCollator:
+@dataclasses.dataclass(kw_only=True)
+class AddedFields:
+    """The arguments that transformers' collators don't have.
+
+    Attributes:
+        features: The role of any feature, as a layer takes it.
+    """
+
+    features: Mapping[str, Role] | None = None
+
+
+class DataCollator(AddedFields):
     """Holds a layer built from a dataclass's fields, and builds it anew when one changes."""
 
     tokenizer: object
@@ -22,7 +35,6 @@ class DataCollator:
 
     # The features that transformers returns as int64 in TensorFlow. Other integers are int32.
     int64_names: ClassVar[Collection[str]] = ()
-    ragged_rank: ClassVar[int] = 1
     always_returns_mask: ClassVar[bool] = False
 
     # These stay behind when the collator is copied.
@@ -64,13 +76,20 @@ class DataCollator:
     def int64_keys(self, batch: Arrays, are_dicts: bool) -> Collection[str]:
         return self.int64_names
 
+    def only(self, batch: Mapping[str, Value], *names: str) -> dict[str, Value]:
+        """Some of transformers' collators drop all other features. A declared one stays."""
+        declared = set(self.features or ())
+        if declared.intersection(table.LABEL_KEYS):  # A layer may rename one to another.
+            declared.update(table.LABEL_KEYS)
+        return {name: batch[name] for name in (*names, *sorted(declared)) if name in batch}
+
     def runner(self) -> ExampleRunner:
         # Scripts often set the pad token or the side after they make the collator.
         live = [getattr(self.tokenizer, name, None) for name in ("pad_token_id", "padding_side")]
-        settings = [*self.__getstate__().values(), *live]
+        settings = [*self.__getstate__().values(), *live, dict(self.features or {})]
         if self._built is None or self._built[0] != settings:
             layer = self.build_layer(TokenizerSpec.from_tokenizer(self.tokenizer), self._new_seed())
-            self._built = (settings, ExampleRunner(layer, self.ragged_rank))
+            self._built = (settings, ExampleRunner(layer))
         return self._built[1]
 
     def _given_seed(self) -> int | None:

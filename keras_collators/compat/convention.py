@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
+from keras_collators.features import table
 
 # Each feature's values for all examples: nested lists or arrays, of any depth.
 Columns: TypeAlias = dict[str, Sequence[Any]]
@@ -35,6 +36,8 @@ def in_framework(batch: Arrays, framework: str, int64_keys: Collection[str]) -> 
 
 
 def _to_tensor(array: np.ndarray, keeps_int64: bool) -> tf.Tensor:
+    if isinstance(array, dict):
+        return {name: _to_tensor(field, keeps_int64) for name, field in array.items()}
     if array.dtype == np.float64:
         return tf.constant(array, tf.float32)
     if array.dtype == np.int64 and not keeps_int64:
@@ -43,10 +46,7 @@ def _to_tensor(array: np.ndarray, keeps_int64: bool) -> tf.Tensor:
     return tf.constant(array)
 
 
-def only(batch: Mapping[str, Value], *names: str) -> dict[str, Value]:
-    return {name: batch[name] for name in names if name in batch}
-
-
-def as_labels(batch: Mapping[str, Value], *aliases: str) -> dict[str, Value]:
-    """The batch with each of `aliases` called `labels`."""
-    return {"labels" if name in aliases else name: value for name, value in batch.items()}
+def as_labels(batch: Mapping[str, Value]) -> dict[str, Value]:
+    """The batch with `label` or `label_ids` called `labels`, if that name is free."""
+    key = table.label_key(batch)
+    return {"labels" if name == key else name: value for name, value in batch.items()}

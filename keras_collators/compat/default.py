@@ -33,8 +33,7 @@ def default_data_collator(
         if isinstance(column[0], np.ndarray | tf.Tensor):
             int64_keys.add(name)
         batch[name] = array
-    labelled = convention.as_labels(batch, "label", "label_ids")
-    return convention.in_framework(labelled, framework, int64_keys)
+    return convention.in_framework(convention.as_labels(batch), framework, int64_keys)
 
 
 @dataclasses.dataclass

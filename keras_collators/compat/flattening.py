@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from keras_collators import layers
 from keras_collators.compat.base import DataCollator
-from keras_collators.compat.convention import Arrays, Columns, Outputs, only
+from keras_collators.compat.convention import Arrays, Columns, Outputs
 from keras_collators.tokenizers.spec import MAX_VOCAB_SIZE, TokenizerSpec
 
 _LONGEST = ("max_length_q", "max_length_k")
@@ -51,9 +51,10 @@ class DataCollatorWithFlattening(DataCollator):
             separator_id=self.separator_id,
             return_flash_attn_kwargs=self.return_flash_attn_kwargs,
             return_seq_idx=self.return_seq_idx,
+            features=self.features,
         )
 
     def collate_columns(self, columns: Columns) -> Arrays:
-        batch = super().collate_columns(only(columns, "input_ids", "labels"))
+        batch = super().collate_columns(self.only(columns, "input_ids", "labels"))
         del batch["document_ids"]
         return batch

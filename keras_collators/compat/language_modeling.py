@@ -9,7 +9,8 @@ import numpy as np
 from keras_collators import layers
 from keras_collators.compat import offsets
 from keras_collators.compat.base import DataCollator
-from keras_collators.compat.convention import Arrays, Columns, only
+from keras_collators.compat.convention import Arrays, Columns
+from keras_collators.features import table
 from keras_collators.layers.collator import Collator
 from keras_collators.tokenizers.spec import TokenizerSpec
 
@@ -42,10 +43,13 @@ class DataCollatorForLanguageModeling(DataCollator):
                 random_replace_prob=self.random_replace_prob,
                 pad_to_multiple_of=self.pad_to_multiple_of,
                 seed=seed,
+                features=self.features,
             )
         if self.whole_word_mask:
             raise ValueError(f"{type(self).__name__}: `whole_word_mask` needs mlm=True.")
-        return layers.CausalLMCollator(spec, pad_to_multiple_of=self.pad_to_multiple_of)
+        return layers.CausalLMCollator(
+            spec, pad_to_multiple_of=self.pad_to_multiple_of, features=self.features
+        )
 
     def collate_columns(self, columns: Columns) -> Arrays:
         columns = dict(columns)
@@ -54,10 +58,10 @@ class DataCollatorForLanguageModeling(DataCollator):
         if by_offsets:
             columns["word_ids"] = offsets.word_ids(columns, self._spaced_ids)
         columns.pop("offset_mapping", None)
-        if "labels" in columns and not np.ndim(columns["labels"][0]):
-            columns["label"] = columns.pop("labels")
         batch = super().collate_columns(columns)
         batch.pop("special_tokens_mask", None)
+        if table.label_key(columns) == "label_ids" and "label" in batch:
+            batch["label_ids"] = batch.pop("label")
         if by_offsets:
             del batch["word_ids"]
         if not self.mlm and "attention_mask" not in columns:
@@ -85,8 +89,8 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
 
     def collate_columns(self, columns: Columns) -> Arrays:
         words = ("word_ids", "chinese_ref", "offset_mapping")
-        read = only(columns, "input_ids", "attention_mask", "special_tokens_mask", *words)
-        return only(super().collate_columns(read), "input_ids", "labels")
+        read = self.only(columns, "input_ids", "attention_mask", "special_tokens_mask", *words)
+        return self.only(super().collate_columns(read), "input_ids", "labels")
 
 
 @dataclasses.dataclass
@@ -102,7 +106,9 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
                 f"DataCollatorForSOP needs {missing} in each example. To make pairs from text, use "
                 "kc.data.sentence_pairs and kc.SentenceOrderCollator."
             )
-        read = only(columns, *needed, "attention_mask", "special_tokens_mask", "offset_mapping")
+        read = self.only(
+            columns, *needed, "attention_mask", "special_tokens_mask", "offset_mapping"
+        )
         return super().collate_columns(read)
 
     def int64_keys(self, batch: Arrays, are_dicts: bool) -> Collection[str]:
@@ -126,10 +132,11 @@ class DataCollatorForPermutationLanguageModeling(DataCollator):
             plm_probability=self.plm_probability,
             max_span_length=self.max_span_length,
             seed=seed,
+            features=self.features,
         )
 
     def collate_columns(self, columns: Columns) -> Arrays:
         batch = super().collate_columns(
-            only(columns, "input_ids", "attention_mask", "special_tokens_mask")
+            self.only(columns, "input_ids", "attention_mask", "special_tokens_mask")
         )
-        return only(batch, "input_ids", "perm_mask", "target_mapping", "labels")
+        return self.only(batch, "input_ids", "perm_mask", "target_mapping", "labels")

@@ -20,7 +20,10 @@ class PaddingDataCollator(DataCollator):
     max_length: int | None
     pad_to_multiple_of: int | None
 
-    def length_options(self) -> dict[str, Any]:
+    def layer_options(self) -> dict[str, Any]:
+        return {**self._length_options(), "features": self.features}
+
+    def _length_options(self) -> dict[str, Any]:
         """Hugging Face's collators never cut, and use `max_length` only as a width."""
         padding, multiple = getattr(self.padding, "value", self.padding), self.pad_to_multiple_of
         if padding in (False, "do_not_pad"):
@@ -45,17 +48,10 @@ class DataCollatorWithPadding(PaddingDataCollator):
     return_tensors: str = "np"
 
     def build_layer(self, spec: TokenizerSpec, seed: int | None) -> layers.PaddingCollator:
-        return layers.PaddingCollator(spec, **self.length_options())
+        return layers.PaddingCollator(spec, **self.layer_options())
 
     def collate_columns(self, columns: Columns) -> Arrays:
-        labels = columns.get("labels", ())
-        if len(labels) and len({np.shape(row) for row in labels}) == 1:
-            # Labels of one shape are a vector for each example, as in multi-label tasks.
-            rest = {name: column for name, column in columns.items() if name != "labels"}
-            lengths = {len(row) for row in columns.get("input_ids", ())}
-            if np.shape(labels[0])[:1] != tuple(lengths):
-                return super().collate_columns(rest) | {"labels": np.array(labels)}
-        return as_labels(super().collate_columns(columns), "label", "label_ids")
+        return as_labels(super().collate_columns(columns))  # Strings go round the layer.
 
 
 @dataclasses.dataclass
@@ -73,11 +69,8 @@ class DataCollatorForTokenClassification(PaddingDataCollator):
         self, spec: TokenizerSpec, seed: int | None
     ) -> layers.TokenClassificationCollator:
         return layers.TokenClassificationCollator(
-            spec, label_pad_token_id=self.label_pad_token_id, **self.length_options()
+            spec, label_pad_token_id=self.label_pad_token_id, **self.layer_options()
         )
-
-    def collate_columns(self, columns: Columns) -> Arrays:
-        return super().collate_columns(as_labels(columns, "label"))
 
     def int64_keys(self, batch: Arrays, are_dicts: bool) -> Collection[str]:
         return batch if "labels" in batch else ()
@@ -94,13 +87,12 @@ class DataCollatorForMultipleChoice(PaddingDataCollator):
     return_tensors: str = "np"
 
     int64_names = ("labels",)
-    ragged_rank = 2
 
     def build_layer(self, spec: TokenizerSpec, seed: int | None) -> layers.MultipleChoiceCollator:
-        return layers.MultipleChoiceCollator(spec, **self.length_options())
+        return layers.MultipleChoiceCollator(spec, **self.layer_options())
 
     def collate_columns(self, columns: Columns) -> Arrays:
-        batch = as_labels(super().collate_columns(columns), "label")
+        batch = as_labels(super().collate_columns(columns))
         if batch["choice_mask"].all():
             del batch["choice_mask"]
         return batch
@@ -130,11 +122,11 @@ class DataCollatorForSeq2Seq(PaddingDataCollator):
             spec,
             label_pad_token_id=self.label_pad_token_id,
             decoder_start_token_id=getattr(config, "decoder_start_token_id", None),
-            **self.length_options(),
+            **self.layer_options(),
         )
 
     def collate_columns(self, columns: Columns) -> Arrays:
-        batch = super().collate_columns(as_labels(columns, "label"))
+        batch = super().collate_columns(columns)
         if "decoder_attention_mask" not in columns:
             batch.pop("decoder_attention_mask", None)
         # Some models, mBART among them, do more than shift.

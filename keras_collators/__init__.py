@@ -4,6 +4,7 @@ from keras_collators import data, ops, testing
 from keras_collators.export import export
 from keras_collators.inspection.show import show
 from keras_collators.layers import (
+    AnswerExtractor,
     CausalLMCollator,
     Collator,
     FlatteningCollator,
@@ -13,12 +14,14 @@ from keras_collators.layers import (
     PaddingCollator,
     PermutationLMCollator,
     PreferenceCollator,
+    QuestionAnsweringCollator,
     RandomCollator,
     SentenceOrderCollator,
     Seq2SeqCollator,
     SpanCorruptionCollator,
     StripTokens,
     TokenClassificationCollator,
+    TokensToWords,
 )
 from keras_collators.tokenizers import ChatTokenizer, Detokenizer, Tokenizer, TokenizerSpec
 from keras_collators.training import (
@@ -41,6 +44,7 @@ from keras_collators.training import (
 __version__ = "0.2.0.dev0"
 
 __all__ = [
+    "AnswerExtractor",
     "CausalLMCollator",
     "ChatTokenizer",
     "Collator",
@@ -60,6 +64,7 @@ __all__ = [
     "PaddingCollator",
     "PermutationLMCollator",
     "PreferenceCollator",
+    "QuestionAnsweringCollator",
     "RandomCollator",
     "RewardAccuracy",
     "SentenceOrderCollator",
@@ -69,6 +74,7 @@ __all__ = [
     "TokenClassificationCollator",
     "Tokenizer",
     "TokenizerSpec",
+    "TokensToWords",
     "add_reference_log_probs",
     "count_targets",
     "data",

@@ -82,6 +82,10 @@ KEYS: dict[str, Key] = {
         "next_sentence_label mc_labels is_impossible choice_mask perm_mask target_mapping "
         "cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k",
     ),
+    # Question answering. `answers` is SQuAD's struct.
+    "context_mask": Key("token"),
+    **_keys(Key("example", -1), "answer_start answer_end answers.answer_start"),
+    **_keys(Key("example"), "context answer_text answers.text"),
     # Layout, vision and speech processors.
     **_keys(Key("token", rank=3), "bbox xpath_tags_seq xpath_subs_seq cross_attention_mask"),
     **_keys(Key("target"), "qformer_input_ids qformer_attention_mask"),
@@ -117,6 +121,8 @@ LABEL_KEYS = ("labels", "label", "label_ids")
 VARYING_KEYS = (*LABEL_KEYS, "loss_weights")
 # Where the loss is limited to an answer.
 COMPLETION_KEYS = labels.COMPLETION_KEYS
+# Where an answer begins in its context, in characters.
+ANSWER_STARTS = ("answer_start", "answers.answer_start")
 # These describe the columns of one batch, so moving its tokens makes them stale.
 OFFSET_KEYS = ("offsets", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 SQUARE_KEYS = ("perm_mask", "target_mapping")

@@ -1,5 +1,6 @@
 """The collators, a class a file."""
 
+from keras_collators.layers.answer_extractor import AnswerExtractor
 from keras_collators.layers.causal_lm_collator import CausalLMCollator
 from keras_collators.layers.collator import Collator
 from keras_collators.layers.flattening_collator import FlatteningCollator
@@ -9,14 +10,17 @@ from keras_collators.layers.packing_collator import PackingCollator
 from keras_collators.layers.padding_collator import PaddingCollator
 from keras_collators.layers.permutation_lm_collator import PermutationLMCollator
 from keras_collators.layers.preference_collator import PreferenceCollator
+from keras_collators.layers.question_answering_collator import QuestionAnsweringCollator
 from keras_collators.layers.random_collator import RandomCollator
 from keras_collators.layers.sentence_order_collator import SentenceOrderCollator
 from keras_collators.layers.seq2seq_collator import Seq2SeqCollator
 from keras_collators.layers.span_corruption_collator import SpanCorruptionCollator
 from keras_collators.layers.strip_tokens import StripTokens
 from keras_collators.layers.token_classification_collator import TokenClassificationCollator
+from keras_collators.layers.tokens_to_words import TokensToWords
 
 __all__ = [
+    "AnswerExtractor",
     "CausalLMCollator",
     "Collator",
     "FlatteningCollator",
@@ -26,10 +30,12 @@ __all__ = [
     "PaddingCollator",
     "PermutationLMCollator",
     "PreferenceCollator",
+    "QuestionAnsweringCollator",
     "RandomCollator",
     "SentenceOrderCollator",
     "Seq2SeqCollator",
     "SpanCorruptionCollator",
     "StripTokens",
     "TokenClassificationCollator",
+    "TokensToWords",
 ]

@@ -29,6 +29,18 @@ def require(condition: Any, message: str, *values: Any) -> list[tf.Operation]:
     return [tf.raw_ops.Assert(condition=condition, data=parts[:-1], summarize=16)]
 
 
+def require_each(good: tf.Tensor, message: str, *values: tf.Tensor) -> list[tf.Operation]:
+    """As `require` for a vector of conditions, with the `values` of the first that fails."""
+    if compilation.in_xla():
+        return []
+    index = tf.where(~good)[:1, 0]
+    shown = [tf.gather(value, index) for value in values]
+    if tf.executing_eagerly() and len(index):
+        first = [value.numpy().tolist()[0] for value in shown]
+        shown = [repr(v.decode(errors="replace")) if isinstance(v, bytes) else v for v in first]
+    return require(tf.reduce_all(good), message, *shown)
+
+
 def warn(condition: Any, message: str) -> None:
     """Says `message` once if the scalar `condition` holds.
 

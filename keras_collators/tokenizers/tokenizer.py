@@ -210,6 +210,9 @@ class Tokenizer(TensorLayer):
             raise ValueError(
                 f"Tokenizer: the input already has a feature `{taken[0]}`. Drop or rename it."
             )
+        for_spans = self.return_overflowing_tokens or self.truncation != "longest_first"
+        if for_spans and self.return_offsets_mapping and not self.text_columns:
+            others = text_inputs.context_of(texts, others, self.truncation) | others
         if self.return_overflowing_tokens:
             is_batch = texts["text"].shape.rank > self.is_split_into_words
             others = encoder.repeat(others, found[encoder.SAMPLES], is_batch)

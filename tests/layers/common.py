@@ -61,7 +61,10 @@ def real_rows(batch, key="input_ids"):
 
 
 def ragged(features, dtype=tf.int32):
-    return {name: tf.ragged.constant(value, dtype) for name, value in features.items()}
+    return {
+        name: tf.ragged.constant(value, dtype, 1 if name == "offset_mapping" else None)
+        for name, value in features.items()
+    }
 
 
 def signature(batch, batch_size=None):

@@ -15,6 +15,7 @@ def _rows(*lengths):
 IDS = [[BOS, *row, EOS] for row in _rows(9, 2, 18)] + [[]]
 WORDS = [[-1, *(place // 2 for place in range(len(row) - 2)), -1] for row in IDS[:3]] + [[]]
 FLAGS = [[int(place > 1) for place in range(len(row))] for row in IDS]
+OFFSETS = [[[2 * word, 2 * word + 1] if word >= 0 else [0, 0] for word in row] for row in WORDS]
 TEXT = {"input_ids": IDS}
 STATIC = {"padding": "max_length", "max_length": 16}
 LEFT = {**STATIC, "padding_side": "left", "truncation_side": "left", "return_position_ids": True}
@@ -60,6 +61,16 @@ TABLE = {
     ),
     "span_corruption": Row(
         kc.SpanCorruptionCollator, {**STATIC, "seed": 0, "noise_density": 0.4}, TEXT
+    ),
+    "question_answering": Row(
+        kc.QuestionAnsweringCollator,
+        LEFT,
+        {
+            **TEXT,
+            "offset_mapping": OFFSETS,
+            "answer_start": [4, 0, 0, -1],
+            "answer_end": [9, 1, 3, -1],
+        },
     ),
     "preference": Row(
         kc.PreferenceCollator,

@@ -153,7 +153,8 @@ import json, sys
 import tensorflow as tf
 results = {}
 for name, features in json.load(sys.stdin).items():
-    batch = {key: tf.ragged.constant(value, tf.int32) for key, value in features.items()}
+    ranks = {"offset_mapping": 1}
+    batch = {k: tf.ragged.constant(v, tf.int32, ranks.get(k)) for k, v in features.items()}
     loaded = tf.saved_model.load(f"{sys.argv[1]}/{name}")
     outputs = [loaded.seeded(batch, tf.constant([3, 4])), loaded.unseeded(batch)]
     results[name] = [{k: v.numpy().tolist() for k, v in output.items()} for output in outputs]
@@ -190,12 +191,13 @@ def test_a_batch_of_one_and_an_all_empty_batch(row):
     one = layer({name: value[:1] for name, value in row.features.items()}, **row.call)
     assert np.sum(one["attention_mask"]) > 0
 
-    def emptied(value):
-        return (
-            value if isinstance(value, int) else [emptied(v) for v in value if isinstance(v, list)]
-        )
+    def emptied(name, value):
+        if isinstance(value, int):
+            return value
+        return [[] for text in value if isinstance(text, list) and name != "offset_mapping"]
 
-    empty = {name: emptied(value) for name, value in row.features.items() if name != "label"}
+    empty = {name: [emptied(name, v) for v in values] for name, values in row.features.items()}
+    empty.pop("label", None)
     outputs = layer(empty, **row.call)
     special_tokens = 3 * 4 if row.layer is kc.SentenceOrderCollator else 0
     assert np.sum(outputs["attention_mask"]) == special_tokens

@@ -1,6 +1,5 @@
 """Text in, ids out."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from keras_collators.features.conversion import Feature
 from keras_collators.tokenizers import encoder, special_tokens
 from keras_collators.tokenizers import inputs as text_inputs
 from keras_collators.tokenizers import options as options_of
-from keras_collators.tokenizers.loading import files, keras_hub, vocabulary_files
+from keras_collators.tokenizers.loading import definitions, files, keras_hub, vocabulary_files
 from keras_collators.tokenizers.loading.json_object import JsonObject
 from keras_collators.tokenizers.pipeline import Pipeline
 from keras_collators.tokenizers.processors.template import Part
@@ -128,7 +127,7 @@ class Tokenizer(TensorLayer):
         """
         source = files.find(name_or_folder, subfolder, revision, token, cache_dir, local_files_only)
         definition, options = files.load(*source, options)
-        return cls(_compact(definition), **options)
+        return cls(definition, **options)
 
     @classmethod
     def from_keras_hub(cls, tokenizer: object, **options: Any) -> "Tokenizer":
@@ -138,7 +137,7 @@ class Tokenizer(TensorLayer):
         preprocessors. `options` are the class's arguments.
         """
         definition, declared = keras_hub.convert(tokenizer)
-        return cls(_compact(definition), **files.override(declared, options))
+        return cls(definition, **files.override(declared, options))
 
     @classmethod
     def from_vocabulary(
@@ -150,9 +149,8 @@ class Tokenizer(TensorLayer):
                 "Tokenizer: `pieces` must be a list of strings, in the order of their ids."
             )
         settings = JsonObject("from_vocabulary", {"do_lower_case": lowercase})
-        return cls(
-            _compact(vocabulary_files.wordpiece(pieces, settings, JsonObject("", {}))), **options
-        )
+        definition = vocabulary_files.wordpiece(pieces, settings, JsonObject("", {}))
+        return cls(definitions.to_text(definition), **options)
 
     @property
     def special_tokens_map(self) -> dict[str, str]:
@@ -252,7 +250,3 @@ class Tokenizer(TensorLayer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Tokenizer":
         return cls(**config)  # Keras's own would bury an error under the whole vocabulary.
-
-
-def _compact(fields: dict[str, Any]) -> str:
-    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))

@@ -1,5 +1,7 @@
 """tiktoken and Tekken files, against the rule that defines them."""
 
+import base64
+
 import pytest
 import regex
 
@@ -37,6 +39,13 @@ def test_tiktoken(tmp_path):
         kc.Tokenizer.from_pretrained(tmp_path)
     with pytest.raises(ValueError, match="in its pattern"):
         kc.Tokenizer.from_pretrained(tmp_path, pattern=r"\p{N}{1,3}+|.")
+
+
+def test_a_file_of_long_pieces_is_refused_before_they_are_cut(tmp_path):
+    lines = (b"%s %d\n" % (base64.b64encode(b"%01000d" % i), i) for i in range(1000, 1200))
+    small.write(tmp_path, {"a.tiktoken": small.tiktoken_file() + b"".join(lines)})
+    with pytest.raises(ValueError, match="squared lengths sum to over"):
+        kc.Tokenizer.from_pretrained(tmp_path, pattern=small.PATTERN)
 
 
 def test_tekken(tmp_path):

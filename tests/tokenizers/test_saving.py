@@ -53,6 +53,7 @@ def from_deleted_files(family, folder):
     return tokenizer
 
 
+@pytest.mark.slow
 def test_saved_models_answer_in_a_process_with_tensorflow_alone(tmp_path):
     models = {f: echo_model(from_deleted_files(f, tmp_path / "files")) for f in small.FAMILIES}
     for family, model in models.items():
@@ -61,12 +62,21 @@ def test_saved_models_answer_in_a_process_with_tensorflow_alone(tmp_path):
     serve = tf.function(lambda texts: models["wordpiece"](texts), input_signature=[STRINGS])
     tf.saved_model.save(models["wordpiece"], tmp_path / "by_tensorflow", serve)
 
-    paths = [*small.FAMILIES, "by_keras", "by_tensorflow"]
+    lone = small.sentencepiece_model(model_type="bpe", user_defined_symbols="ing")
+    folder = small.write(tmp_path / "files", {"a.model": lone})
+    tokenizer = kc.Tokenizer.from_pretrained(folder, pad_token="</s>")
+    echo_model(tokenizer).save(tmp_path / "lone.keras")
+    kc.export(keras.saving.load_model(tmp_path / "lone.keras"), tmp_path / "lone", STRINGS)
+    expected = kc.Detokenizer(tokenizer, skip_special_tokens=True)(tokenizer(samples.TEXTS))
+
+    paths = [*small.FAMILIES, "by_keras", "by_tensorflow", "lone"]
     command = [sys.executable, "-c", SERVER, *paths]
     reply = subprocess.check_output(
         command, input=json.dumps(samples.TEXTS), text=True, cwd=tmp_path
     )
-    assert json.loads(reply) == list(map(echoed, [*small.FAMILIES, "bpe", "wordpiece"]))
+    *answers, last = json.loads(reply)
+    assert last == [text.decode() for text in expected.numpy()]
+    assert answers == list(map(echoed, [*small.FAMILIES, "bpe", "wordpiece"]))
 
 
 @pytest.mark.parametrize("family", small.FAMILIES)

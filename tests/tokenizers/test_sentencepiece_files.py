@@ -6,6 +6,7 @@ import shutil
 import huggingface_hub
 import pytest
 import sentencepiece
+import tensorflow as tf
 import transformers
 from sentencepiece import sentencepiece_model_pb2
 
@@ -63,6 +64,18 @@ def test_bpe(kind, tmp_path):
         assert [text.decode() for text in found] == code
 
 
+def test_a_pipeline_resumes(tmp_path):
+    model = small.sentencepiece_model(**MODELS["default"])
+    texts = tf.data.Dataset.from_tensor_slices(samples.TEXTS).batch(15)
+    batches = iter(texts.map(load(tmp_path, model, split_special_tokens=True)))
+    next(batches)
+    path = tf.train.Checkpoint(batches=batches).save(tmp_path / "state")
+    list(batches)
+    tf.train.Checkpoint(batches=batches).restore(path)
+    peer = sentencepiece.SentencePieceProcessor(model_proto=model)
+    assert next(batches)["input_ids"].to_list() == peer.encode(samples.TEXTS[15:30], add_bos=True)
+
+
 def test_runs_of_spaces_with_one_score_merge_from_the_left(tmp_path):
     proto = sentencepiece_model_pb2.ModelProto.FromString(small.sentencepiece_model(**LLAMA))
     pieces = [piece for piece in proto.pieces if piece.piece == "▁" or piece.piece.strip("▁")]
@@ -83,13 +96,20 @@ def test_runs_of_spaces_with_one_score_merge_from_the_left(tmp_path):
 @pytest.mark.slow
 def test_t5_has_the_ids_of_sentencepiece_and_the_offsets_of_its_json(tmp_path):
     path = shutil.copy(huggingface_hub.hf_hub_download(hub.NAMES["t5"], "spiece.model"), tmp_path)
-    ours = kc.Tokenizer.from_pretrained(path, **parity.EVERY_FEATURE)
+    ours = kc.Tokenizer.from_pretrained(path, split_special_tokens=True, **parity.EVERY_FEATURE)
     assert parity.differences(ours, hub.peer("t5"), ["the cat", " a  b ", *samples.PROSE]) == {}
     # Hangul letters and marks, whose rules overlap.
     texts = texts_with("ㄱㅏㄳᄀ\u1161\u11a8e\u0302\u0323\u0301ｶﾞ\u0cc6\u0cc2\u0cd5\x85", "t5")
-    texts = [text for text in texts if "</s>" not in text and len(text) < 200]
+    texts = [text for text in texts if len(text) < 200]
     expected = sentencepiece.SentencePieceProcessor(path).encode(texts, add_eos=True)
     assert differences(ours, expected, texts) == []
+
+
+@pytest.mark.parametrize("options", [LLAMA, {"byte_fallback": True, "vocab_size": 700}])
+def test_the_unknown_piece_and_byte_pieces_are_not_typed(options, tmp_path):
+    model, texts = small.sentencepiece_model(**options), ["the <unk> of <0x41>"]
+    expected = sentencepiece.SentencePieceProcessor(model_proto=model).encode(texts)
+    assert load(tmp_path, model).encode(texts).to_list() == expected
 
 
 def test_the_space_after_a_special_token_follows_legacy(tmp_path):

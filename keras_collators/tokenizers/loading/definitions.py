@@ -1,10 +1,11 @@
 """Reading settings and writing parts of a tokenizer.json, for every format of vocabulary."""
 
+import json
 import re
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from keras_collators.tokenizers.loading.json_object import MAX_PIECE_LENGTH, JsonObject
+from keras_collators.tokenizers.loading.json_object import JsonObject
 
 Fields = dict[str, Any]
 
@@ -17,6 +18,7 @@ _ROLES = (
     "bos_token",
     "eos_token",
 )
+_MAX_MERGE_WORK = 2**27
 _FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 
 
@@ -83,19 +85,40 @@ def template(leading: list[str], trailing: list[str], ids: Fields, joined: bool 
     }
 
 
-def every_merge(ranks: Mapping[str, float], parts: Container[str]) -> list[str]:
-    """Each way to join two `parts` into a ranked piece, for models that rank pieces, not pairs.
+def every_merge(file: JsonObject, ranks: Mapping[str, float]) -> list[str]:
+    """Each way to join two pieces into a third, for models that rank pieces, not pairs.
 
     Among equal ranks the leftmost pair merges. They occur among runs of spaces, which then grow
     from the left: so the longest left part goes first.
     """
+    if sum(len(piece) ** 2 for piece in ranks) > _MAX_MERGE_WORK:
+        file.raise_invalid(f"has pieces whose squared lengths sum to over {_MAX_MERGE_WORK}")
     merges = [
-        (rank, -cut, f"{piece[:cut]} {piece[cut:]}")
-        for piece, rank in ranks.items()
-        for cut in range(1, min(len(piece), MAX_PIECE_LENGTH))
-        if piece[:cut] in parts and piece[cut:] in parts
+        f"{piece[:cut]} {piece[cut:]}"
+        for piece in sorted(ranks, key=ranks.__getitem__)
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[cut:] in ranks and piece[:cut] in ranks
     ]
-    return [merge for _, _, merge in sorted(merges)]
+    joined = [rank for piece, rank in ranks.items() if len(piece) > 1]
+    if len(set(joined)) < len(joined):
+        merges.sort(key=lambda merge: (ranks[merge.replace(" ", "")], -merge.index(" ")))
+    return merges
+
+
+def to_text(definition: Fields) -> str:
+    """Compact JSON. As strings, half a million merges take far less memory to read than pairs."""
+    model = definition.get("model")
+    merges = model.get("merges") if isinstance(model, dict) else None
+    if isinstance(merges, list) and all(map(_is_plain_pair, merges)):
+        merges[:] = map(" ".join, merges)
+    return json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
+
+
+def _is_plain_pair(merge: object) -> bool:
+    match merge:
+        case [str(left), str(right)]:
+            return " " not in left and " " not in right
+    return False
 
 
 def ids_of(vocabulary: Fields, tokens: list[Fields]) -> Fields:

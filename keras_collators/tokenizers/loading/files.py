@@ -6,6 +6,7 @@ from pathlib import Path
 
 from keras_collators.arguments import Arguments
 from keras_collators.tokenizers.loading import (
+    definitions,
     languages,
     locations,
     rank_files,
@@ -59,7 +60,7 @@ def find(
     return Repository(source, subfolder, revision, token, cache_dir, offline), None
 
 
-def load(location: Location, path: Path | None, options: Fields) -> tuple[Fields, Fields]:
+def load(location: Location, path: Path | None, options: Fields) -> tuple[str, Fields]:
     """The definition, and the caller's `options` on top of those that the files give."""
     given = {name: options[name] for name in _SETTINGS if options.get(name) is not None}
     for name, value in given.items():
@@ -73,14 +74,13 @@ def load(location: Location, path: Path | None, options: Fields) -> tuple[Fields
     declared["chat_template"] = settings_of.chat_template(location, settings)
     location.warn_of_gaps()
     options = {name: value for name, value in options.items() if name not in _SETTINGS}
-    return definition.fields, override(declared, options)
+    return definitions.to_text(definition.fields), override(declared, options)
 
 
 def override(declared: Fields, options: Fields) -> Fields:
     """A special token that the caller gives is also the one that a chat template sees."""
     roles = {role: options[role] for role in ROLES if isinstance(options.get(role), str)}
     named = declared["special_tokens_map"] | roles
-    options = {name: value for name, value in options.items() if value is not None}
     return declared | {"special_tokens_map": named} | options
 
 

@@ -41,7 +41,7 @@ _STARTS_WITH_BOS = {"Llama3", "MistralTekken", "OPT", "BLIP2OPT"}
 _ADDED = re.compile(r"<.+>|\[.+\]|\|\|\|.+| +")
 
 
-def convert(source: object) -> tuple[Fields, Fields]:
+def convert(source: object) -> tuple[str, Fields]:
     """The definition, and the options of Tokenizer."""
     tokenizer = foreign.unwrap(source)
     if not foreign.is_keras_hub(tokenizer):
@@ -60,7 +60,7 @@ def convert(source: object) -> tuple[Fields, Fields]:
     special = [by_id[index] for index in sorted(facts["special_token_ids"]) if index in by_id]
     definition = readers[base](tokenizer, pieces, named, special)
     options = {"special_tokens_map": named, "max_length": tokenizer.sequence_length or None}
-    return definition, options
+    return definitions.to_text(definition), options
 
 
 def _refuse(tokenizer: object, detail: str = "") -> NoReturn:
@@ -97,6 +97,7 @@ def _sentencepiece(tokenizer: Any, pieces: Fields, named: Fields, special: list[
     turns = [
         piece for piece in pieces if re.fullmatch(r"<(start|end)_of_turn>|<\|?turn\|?>", piece)
     ]
+    special = [piece for piece in special if piece != "<unk>"]
     settings = named | {"tokenizer_class": layout, "additional_special_tokens": special + turns}
     if layout == "t5" and "▁<extra_id_0>" in pieces:
         settings["extra_ids"] = 0

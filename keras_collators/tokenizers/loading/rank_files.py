@@ -111,7 +111,7 @@ def _ranked(
     if found := re.search(r"\d,?\}\+|(?<!\\)\$($|\|)", pattern):
         file.raise_unsupported(f"with {found[0]!r} in its pattern")
     settings.forbid("add_prefix_space")
-    merges = definitions.every_merge(vocabulary, vocabulary)
+    merges = definitions.every_merge(file, vocabulary)
     ids = definitions.ids_of(vocabulary, tokens)
     return {
         "added_tokens": tokens,

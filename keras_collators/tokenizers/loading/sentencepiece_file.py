@@ -10,6 +10,7 @@ import math
 import re
 from typing import Any
 
+from keras_collators.tokenizers.decoders.sentencepiece import sentencepiece_decoder
 from keras_collators.tokenizers.loading import definitions, languages
 from keras_collators.tokenizers.loading.definitions import Fields
 from keras_collators.tokenizers.loading.json_object import MAX_PIECES, JsonObject
@@ -37,7 +38,9 @@ def convert(name: str, content: bytes, settings: JsonObject, added: JsonObject) 
         pieces[:3] = [(p, 0.0, _CONTROL) for p in ("<s>", "<pad>", "</s>")]
         pieces.insert(3, ("<unk>", 0.0, _UNKNOWN))
     vocabulary = {piece: index for index, (piece, _, _) in enumerate(pieces)}
-    special = [piece for piece, _, kind in pieces if kind in (_UNKNOWN, _CONTROL)]
+    # "<unk>" in a text stays text, as in sentencepiece, unless a layout or a setting names it.
+    kinds = (_UNKNOWN, _CONTROL) if layout in _ENCODERS else (_CONTROL,)
+    special = [piece for piece, _, kind in pieces if kind in kinds]
     for role in ("bos", "eos", "pad") if layout not in ("albert", "debertav2") else ():
         if (piece := getattr(proto.trainer_spec, f"{role}_piece")) in special:
             settings.fields.setdefault(f"{role}_token", piece)
@@ -60,8 +63,11 @@ def convert(name: str, content: bytes, settings: JsonObject, added: JsonObject) 
     else:
         entries = [[piece, score] for piece, score, _ in pieces]
         model = {"type": "Unigram", "vocab": entries, "unk_id": vocabulary[unknown]}
+        model["control_pieces"] = [
+            p for p, _, kind in pieces if kind in (_UNKNOWN, _CONTROL, _BYTE)
+        ]
     normalizers = _normalizers(proto, layout, settings, scheme, symbols)
-    decoders = _decoders(proto, scheme)
+    squeezes = proto.normalizer_spec.remove_extra_whitespaces
     return {
         "added_tokens": tokens,
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
@@ -69,7 +75,7 @@ def convert(name: str, content: bytes, settings: JsonObject, added: JsonObject) 
         "post_processor": _template(
             layout, is_bpe, settings, definitions.ids_of(vocabulary, tokens)
         ),
-        "decoder": {"type": "Sequence", "decoders": decoders},
+        "decoder": sentencepiece_decoder(scheme != "never", squeezes),
         "model": model | {"byte_fallback": byte_fallback},
     }
 
@@ -150,7 +156,7 @@ def _merges(file: JsonObject, pieces: list[tuple[str, float, int]]) -> list[str]
     for piece, rank in ranks.items():
         if ties[rank] > 1 and piece.strip(piece[0]):
             file.raise_unsupported(f"with BPE pieces of equal score, such as {piece[:60]!r}")
-    return definitions.every_merge(ranks, ranks)
+    return definitions.every_merge(file, ranks)
 
 
 def _normalizers(
@@ -174,14 +180,6 @@ def _normalizers(
         "trim_offsets": layout not in ("debertav2", "mt5", "mbart50", "nllb"),
     }
     return [*steps, own]
-
-
-def _decoders(proto: Any, scheme: str) -> list[Fields]:
-    fallback = [{"type": "ByteFallback"}] * proto.trainer_spec.byte_fallback
-    if proto.normalizer_spec.remove_extra_whitespaces:
-        return [*fallback, {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme}]
-    strip = {"type": "Strip", "content": " ", "start": int(scheme != "never"), "stop": 0}
-    return [_replace("▁", " "), *fallback, {"type": "Fuse"}, strip]
 
 
 def _replace(old: str, new: str) -> Fields:

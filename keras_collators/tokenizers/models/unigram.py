@@ -37,7 +37,9 @@ class Unigram:
             names = (f"<0x{byte:02X}>" for byte in range(256))
             self._byte_ids = [models.id_of(model, self.vocabulary, name) for name in names]
 
-        scores = {piece: score for piece, score in entries if piece}
+        # A SentencePiece model's control pieces have ids, but no text spells them.
+        control = set(map(str, model.get("control_pieces", list, [])))
+        scores = {piece: score for piece, score in entries if piece and piece not in control}
         spelling = "".join(scores)
         if "\0" in spelling:
             model.raise_unsupported("with a NUL character in a piece")

@@ -1,3 +1,4 @@
+import gzip
 import itertools
 import random
 
@@ -5,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import keras_collators as kc
-from keras_collators.data import _lines
+from keras_collators.data.sources import lines as line_reader
 
 CLS, SEP = 2, 3
 
@@ -38,7 +39,7 @@ def with_blank_lines(documents):
 
 @pytest.fixture(params=[7, 2**17], ids="chunks_of_{}".format)
 def any_chunk_size(request, monkeypatch):
-    monkeypatch.setattr(_lines, "_CHUNK_BYTES", request.param)
+    monkeypatch.setattr(line_reader, "_CHUNK_BYTES", request.param)
 
 
 @pytest.mark.parametrize("documents", ["file", "paragraph", "line"])
@@ -156,13 +157,46 @@ def test_bad_arguments_are_named(write, tokenizer):
         ({"files": write("", "export.txt")}, "export.txt' is empty"),
         ({"files": []}, "list of files is empty"),
         ({"files": 3}, "needs a file's name"),
-        ({"tokenizer": tokenizer.spec}, "needs a kc.Tokenizer, got TokenizerSpec"),
-        ({"block_size": 2}, "block_size must be an integer of at least 3, got 2"),
+        ({"tokenizer": tokenizer.spec}, "needs a kc.Tokenizer or a KerasHub .*TokenizerSpec"),
+        ({"block_size": 2}, "`block_size` must be from 3 to .*, not 2"),
         ({"documents": "page"}, "documents must be one of"),
     ]:
         with pytest.raises((TypeError, ValueError, FileNotFoundError), match=message):
             kc.data.text_blocks(
                 **{"files": path, "tokenizer": tokenizer, "block_size": 8, **arguments}
             )
-    with pytest.raises(ValueError, match="max_length must be an integer of at least 5"):
+    with pytest.raises(ValueError, match="`max_length` must be from 5"):
         kc.data.sentence_pairs(path, tokenizer, 4)
+
+
+@pytest.mark.parametrize("documents", ["file", "line"])
+def test_the_last_document_ends_as_the_others_do(write, documents, any_chunk_size):
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "w5", "w6", "w7"]
+    bare = kc.Tokenizer.from_vocabulary(pieces, add_special_tokens=False)
+    files = [write([[5, 6]], "a.txt"), write("w7 w7\n\n", "b.txt"), write("\n", "c.txt")]
+    blocks = kc.data.text_blocks(files, bare, 4, documents=documents, drop_remainder=False)
+    assert ids_of(blocks) == [[5, 6, SEP, 7], [7, SEP]]
+    assert ids_of(kc.data.text_blocks(files, bare, 3)) == [[5, 6, SEP], [7, 7, SEP]]
+
+
+def test_too_little_text_for_a_block_is_said(write, tokenizer):
+    with pytest.warns(UserWarning, match="leaves no block, since the text has 2 tokens"):
+        assert ids_of(kc.data.text_blocks(write([[5, 6]]), tokenizer, 8)) == []
+
+
+def test_gzipped_files_read_as_plain_ones(write, tokenizer, any_chunk_size):
+    contents = [gzip.compress(b"w5 w6\r\n") + gzip.compress(b"w7\nw8"), gzip.compress(b"")]
+    contents += [b"w9 w9 w9\n", gzip.compress(b"w10 w11")]
+    files = [write(content, f"{i}.txt.gz") for i, content in enumerate(contents)]
+    expected = [[CLS, *line, SEP] for line in ([5, 6], [7], [8], [9, 9, 9], [10, 11])]
+    assert ids_of(kc.data.text_lines(files, tokenizer)) == expected
+
+
+@pytest.mark.parametrize("scheme", ["file", "ram"])
+def test_two_stars_reach_every_depth_in_a_url(tmp_path, tokenizer, scheme):
+    root = f"{scheme}://{tmp_path}"
+    for number, folder in enumerate(["", "/b", "/b/c"], start=5):
+        tf.io.gfile.makedirs(root + folder)
+        tf.io.write_file(f"{root}{folder}/a.txt", f"w{number}")
+    lines = kc.data.text_lines(root + "/**/*.txt", tokenizer)
+    assert ids_of(lines) == [[CLS, n, SEP] for n in (5, 6, 7)]

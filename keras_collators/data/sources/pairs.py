@@ -1,12 +1,12 @@
 """Text files as pairs of neighbouring segments."""
 
-from typing import Any
-
+import keras
 import tensorflow as tf
 
-from keras_collators.data.arguments import check_count, check_tokenizer
+from keras_collators.arguments import Arguments
 from keras_collators.data.sources.files import Files
-from keras_collators.data.sources.lines import read_lines
+from keras_collators.data.sources.lines import TextFiles
+from keras_collators.data.sources.tokenizing import GraphTokenizer, in_graph
 from keras_collators.data.transforms.streams import mark_last, no_autograph, parallel_map
 from keras_collators.features.lengths import PAIR_SPECIAL_TOKENS
 
@@ -15,7 +15,11 @@ Lines = dict[str, tf.Tensor]
 
 
 def sentence_pairs(
-    files: Files, tokenizer: Any, max_length: int, *, documents: str = "paragraph"
+    files: Files,
+    tokenizer: GraphTokenizer | keras.Layer,
+    max_length: int,
+    *,
+    documents: str = "paragraph",
 ) -> tf.data.Dataset:
     """Streams text files as two neighbouring segments of a document, for `SentenceOrderCollator`.
 
@@ -25,9 +29,9 @@ def sentence_pairs(
     a single token that has no neighbour to pair with.
 
     Args:
-        files: A UTF-8 file, a pattern such as `"corpus/*.txt"`, or a list of them. A line may
-            have up to 16 MiB.
-        tokenizer: A `kc.Tokenizer`.
+        files: A UTF-8 file, a pattern such as `"corpus/*.txt"`, or a list of them, gzipped or
+            not. A line may have up to 16 MiB.
+        tokenizer: A `kc.Tokenizer` or a KerasHub tokenizer.
         max_length: The most tokens in a pair, with the three special ones that the collator adds.
         documents: What a document is: a `"paragraph"` (the lines up to a blank one), a `"file"`
             or a `"line"`.
@@ -45,8 +49,9 @@ def sentence_pairs(
     [([5, 5], [6]), ([6], [5])]
     >>> folder.cleanup()
     """
-    check_tokenizer("sentence_pairs", tokenizer)
-    check_count("sentence_pairs", "max_length", max_length, PAIR_SPECIAL_TOKENS + 2)
+    tokenizer = in_graph("sentence_pairs", tokenizer)
+    shortest = PAIR_SPECIAL_TOKENS + 2
+    max_length = Arguments("sentence_pairs").integer("max_length", max_length, shortest)
     room = max_length - PAIR_SPECIAL_TOKENS
 
     @no_autograph
@@ -70,7 +75,7 @@ def sentence_pairs(
         }
         return held, _part(lines["ids"], offsets, bounds)
 
-    chunks = parallel_map(read_lines("sentence_pairs", files, documents), tokenize)
+    chunks = parallel_map(TextFiles("sentence_pairs", files).lines(documents), tokenize)
     nothing = {key: tf.zeros([0], spec.dtype) for key, spec in chunks.element_spec.items()}
     return mark_last(chunks).scan(nothing, step).unbatch()
 

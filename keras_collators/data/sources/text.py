@@ -1,24 +1,27 @@
 """Text files as blocks or lines of ids."""
 
-from typing import Any
-
+import keras
 import tensorflow as tf
 
-from keras_collators.data.arguments import check_count, check_tokenizer
+from keras_collators.arguments import Arguments
 from keras_collators.data.sources.files import Files
-from keras_collators.data.sources.lines import read_lines
+from keras_collators.data.sources.lines import TextFiles
+from keras_collators.data.sources.tokenizing import GraphTokenizer, in_graph
 from keras_collators.data.transforms.streams import no_autograph, parallel_map
+from keras_collators.ops.checks import warn
 
+_MOST_BYTES_A_TOKEN = 16
 _TOKENS_FRAMED_AT_ONCE = 2**15
 
 
-def text_lines(files: Files, tokenizer: Any) -> tf.data.Dataset:
+def text_lines(files: Files, tokenizer: GraphTokenizer | keras.Layer) -> tf.data.Dataset:
     """Streams text files as one example for each line that is not blank.
 
     Args:
-        files: A UTF-8 file, a pattern such as `"corpus/*.txt"`, or a list of them. A line may
-            have up to 16 MiB.
-        tokenizer: A `kc.Tokenizer`. Its options decide on special tokens, length and features.
+        files: A UTF-8 file, a pattern such as `"corpus/*.txt"`, or a list of them, gzipped or
+            not. A line may have up to 16 MiB.
+        tokenizer: A `kc.Tokenizer`, whose options decide on special tokens, length and features,
+            or a KerasHub tokenizer.
 
     Returns:
         A dataset of the tokenizer's features, such as `{"input_ids": [tokens]}`.
@@ -33,14 +36,14 @@ def text_lines(files: Files, tokenizer: Any) -> tf.data.Dataset:
     [[2, 5, 6, 3], [2, 6, 3]]
     >>> folder.cleanup()
     """
-    check_tokenizer("text_lines", tokenizer)
-    chunks = read_lines("text_lines", files)
+    tokenizer = in_graph("text_lines", tokenizer)
+    chunks = TextFiles("text_lines", files).lines()
     return parallel_map(chunks, lambda lines, starts: tokenizer(lines)).unbatch()
 
 
 def text_blocks(
     files: Files,
-    tokenizer: Any,
+    tokenizer: GraphTokenizer | keras.Layer,
     block_size: int,
     *,
     documents: str = "file",
@@ -49,12 +52,12 @@ def text_blocks(
     """Streams text files as one run of tokens, cut into blocks that each have special tokens.
 
     Blank lines are skipped. The others are joined by a newline, if the tokenizer has a token for
-    it, and EOS stands between documents.
+    it, and EOS follows each document.
 
     Args:
-        files: A UTF-8 file, a pattern such as `"corpus/*.txt"`, or a list of them. A line may
-            have up to 16 MiB.
-        tokenizer: A `kc.Tokenizer`.
+        files: A UTF-8 file, a pattern such as `"corpus/*.txt"`, or a list of them, gzipped or
+            not. A line may have up to 16 MiB.
+        tokenizer: A `kc.Tokenizer` or a KerasHub tokenizer.
         block_size: Tokens in a block, the special ones included.
         documents: What a document is: a `"file"`, a `"paragraph"` (the lines up to a blank one)
             or a `"line"`.
@@ -74,13 +77,19 @@ def text_blocks(
     [[2, 5, 6, 6, 3], [2, 5, 5, 3]]
     >>> folder.cleanup()
     """
-    check_tokenizer("text_blocks", tokenizer)
+    tokenizer = in_graph("text_blocks", tokenizer)
     leading, trailing = tokenizer.leading_ids, tokenizer.trailing_ids
     if not tokenizer.add_special_tokens:
         leading = trailing = ()
-    check_count("text_blocks", "block_size", block_size, len(leading) + len(trailing) + 1)
-    width = block_size - len(leading) - len(trailing)
-    tokens = _token_stream(read_lines("text_blocks", files, documents), tokenizer)
+    around = len(leading) + len(trailing)
+    block_size = Arguments("text_blocks").integer("block_size", block_size, around + 1)
+    width = block_size - around
+    text = TextFiles("text_blocks", files)
+    # Where a block's own last token is EOS, that closes the last document.
+    closed = tokenizer.spec.eos_token_id not in (None, *trailing)
+    tokens = _token_stream(text.lines(documents, closed), tokenizer)
+    if drop_remainder and sum(text.sizes) < width * _MOST_BYTES_A_TOKEN:
+        _warn_of_no_block(tokens, width, block_size)
 
     def frame(body: tf.Tensor) -> dict[str, tf.Tensor]:
         def repeated(ids: tuple[int, ...]) -> tf.Tensor:
@@ -99,7 +108,17 @@ def text_blocks(
     return tokens.rebatch(width).map(lambda ids: frame(ids[None])).unbatch()
 
 
-def _token_stream(chunks: tf.data.Dataset, tokenizer: Any) -> tf.data.Dataset:
+def _warn_of_no_block(tokens: tf.data.Dataset, width: int, block_size: int) -> None:
+    if tf.executing_eagerly():
+        count = sum(map(len, tokens))
+        warn(
+            count < width,
+            f"text_blocks: drop_remainder=True leaves no block, since the text has {count} tokens "
+            f"and block_size is {block_size}. Lower block_size, or give drop_remainder=False.",
+        )
+
+
+def _token_stream(chunks: tf.data.Dataset, tokenizer: GraphTokenizer) -> tf.data.Dataset:
     """Runs of ids that join up to the whole text."""
     broken, spaced = tokenizer.encode(tf.constant(["a\nb", "a b"])).to_list()
     newline = "" if broken == spaced else "\n"

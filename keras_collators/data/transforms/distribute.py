@@ -1,13 +1,16 @@
 """Whole batches for each replica of a tf.distribute strategy."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from keras_collators.data.arguments import check_dataset
-from keras_collators.data.transforms.streams import as_element
+from keras_collators.arguments import Arguments
+from keras_collators.data.transforms import keras_strategies
+from keras_collators.data.transforms.streams import as_element, no_autograph
+from keras_collators.features import table
+
+Batch = tf.Tensor | tuple | dict
 
 
 def distribute(
@@ -16,10 +19,8 @@ def distribute(
     """Gives each replica whole batches, so that flattened rows and their offsets stay together.
 
     A step takes one batch for each replica. If the last step of an epoch has too few, the other
-    replicas get a batch of no rows.
-
-    Keras 3's `fit` makes two calls to `strategy.reduce` that fail with several workers or with
-    batches of unequal widths. This function wraps that method on `strategy` to answer them.
+    replicas get a batch of no rows. Batches with a static row count keep it: then those replicas
+    get a batch that is all padding, or whose sample weights are 0.
 
     Args:
         strategy: A `tf.distribute.Strategy`.
@@ -46,27 +47,28 @@ def distribute(
     def for_worker(context: tf.distribute.InputContext) -> tf.data.Dataset:
         shards_itself = _takes_context(dataset_fn)
         dataset = dataset_fn(context) if shards_itself else dataset_fn()
-        check_dataset("distribute", dataset)
-        if not shards_itself and context.num_input_pipelines > 1:
-            dataset = dataset.shard(context.num_input_pipelines, context.input_pipeline_id)
-        if (
-            context.num_replicas_in_sync == 1
-            or dataset.cardinality() == tf.data.INFINITE_CARDINALITY
-        ):
-            return dataset
+        Arguments("distribute").instance(
+            "dataset_fn", dataset, tf.data.Dataset, "a function that returns a tf.data.Dataset"
+        )
+        workers, replicas = context.num_input_pipelines, context.num_replicas_in_sync
+        is_uneven = replicas > 1 and dataset.cardinality() != tf.data.INFINITE_CARDINALITY
+        if is_uneven and keras_strategies.has_several_workers(strategy):
+            dataset = dataset.map(_with_any_row_count)  # TensorFlow evens the workers out.
+        elif is_uneven:
+            dataset = _in_whole_steps(dataset, replicas // workers if shards_itself else replicas)
+        if not shards_itself and workers > 1:
+            dataset = dataset.shard(workers, context.input_pipeline_id)
         # Keras takes a known length for the number of steps, and a worker with one step more
         # than another would wait for ever. A filter hides the length.
-        return dataset.filter(lambda *batch: True).map(_with_any_row_count)
+        return dataset.filter(lambda *batch: True) if is_uneven else dataset
 
     distributed = strategy.distribute_datasets_from_function(for_worker)
     if strategy.num_replicas_in_sync > 1:
-        if not isinstance(strategy.reduce, _ReduceForKeras):
-            strategy.reduce = _ReduceForKeras(strategy)
-        strategy.reduce.batch_layouts.append(_layout(distributed.element_spec))
+        keras_strategies.prepare_for_fit(distributed, strategy)
     return distributed
 
 
-def _takes_context(dataset_fn: Callable[..., Any]) -> bool:
+def _takes_context(dataset_fn: Callable[..., tf.data.Dataset]) -> bool:
     try:
         inspect.signature(dataset_fn).bind()
     except TypeError:
@@ -74,37 +76,54 @@ def _takes_context(dataset_fn: Callable[..., Any]) -> bool:
     return False
 
 
-def _with_any_row_count(*batch: Any) -> Any:
-    """Forgets static row counts, with which TensorFlow would drop a last step that is not full."""
+def _in_whole_steps(dataset: tf.data.Dataset, step: int) -> tf.data.Dataset:
+    """With static shapes, TensorFlow would drop a last step that has too few batches."""
+    specs = tf.nest.flatten(dataset.element_spec)
+    is_static = all(hasattr(s, "shape") and s.shape[:1].is_fully_defined() for s in specs)
+    count = int(dataset.cardinality())
+    if is_static and count >= 0 and count % step == 0:
+        return dataset
+    if not is_static or not _can_be_blank(dataset.element_spec):
+        return dataset.map(_with_any_row_count)
 
-    def relax(tensor: Any) -> Any:
+    @no_autograph
+    def filled(*window: tf.data.Dataset) -> tf.data.Dataset:
+        batches = tf.data.Dataset.zip(as_element(window))
+        blanks = batches.take(1).map(_blank).repeat(step - batches.cardinality())
+        return batches.concatenate(blanks)
+
+    return dataset.window(step).flat_map(filled)
+
+
+def _can_be_blank(spec: Batch) -> bool:
+    """Whether a batch of this form can say that nothing in it counts."""
+    if not all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(spec)):
+        return False
+    if isinstance(spec, Mapping):
+        marks = [spec[key] for key in (*table.LABEL_KEYS, "attention_mask") if key in spec]
+        return bool(marks) and not any(mark.dtype.is_floating for mark in marks)
+    return isinstance(spec, tuple) and len(spec) == 3
+
+
+@no_autograph
+def _blank(*parts: Batch) -> Batch:
+    batch = as_element(parts)
+    if isinstance(batch, tuple):  # Real inputs, since a NaN would survive a weight of 0.
+        return (*batch[:2], tf.nest.map_structure(tf.zeros_like, batch[2]))
+    blank = tf.nest.map_structure(tf.zeros_like, batch)
+    pads = {key: pad for key, pad in table.pad_values(0).items() if pad and key in blank}
+    for key, pad in pads.items():
+        blank[key] = tf.cast(tf.fill(tf.shape(blank[key]), pad), blank[key].dtype)
+    return blank
+
+
+@no_autograph
+def _with_any_row_count(*batch: Batch) -> Batch:
+    """Forgets static row counts, so that an idle replica can be given no rows."""
+
+    def relax(tensor: tf.Tensor) -> tf.Tensor:
         if not isinstance(tensor, tf.Tensor) or not tensor.shape.rank:
             return tensor
         return tf.raw_ops.PlaceholderWithDefault(input=tensor, shape=[None, *tensor.shape[1:]])
 
     return tf.nest.map_structure(relax, as_element(batch))
-
-
-class _ReduceForKeras:
-    """A strategy's `reduce`, which also answers the two calls that Keras gets wrong."""
-
-    def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self._reduce = strategy.reduce
-        self._local_results = strategy.experimental_local_results
-        self.batch_layouts: list[Any] = []
-
-    def __call__(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
-        if reduce_op == "MEAN":
-            local = self._local_results(value)[0]
-            if axis is None and tf.executing_eagerly() and self._is_batch(value):
-                return local  # Keras averages the first batch, only to learn its shapes.
-            if axis == 0 and tf.is_tensor(local) and local.shape.rank == 0:
-                axis = None  # It also averages scalar logs along their first axis.
-        return self._reduce(reduce_op, value, axis)
-
-    def _is_batch(self, value: Any) -> bool:
-        return tf.nest.is_nested(value) and _layout(value) in self.batch_layouts
-
-
-def _layout(batch: Any) -> Any:
-    return tf.nest.map_structure(lambda leaf: None, batch)

@@ -1,5 +1,6 @@
 """Fits on two replicas and prints what happened: two devices, or the workers of TF_CONFIG."""
 
+import gc
 import json
 import os
 
@@ -24,6 +25,7 @@ FLATTEN = kc.FlatteningCollator(SPEC, return_offsets=True, return_flash_attn_kwa
 BATCHES = {
     "padded": kc.data.collate(DOCUMENTS, kc.CausalLMCollator(SPEC), 4),
     "packed": kc.data.pack(DOCUMENTS, kc.PackingCollator(SPEC, max_length=18), 2).take(5),
+    "static": kc.data.collate(DOCUMENTS, kc.CausalLMCollator(SPEC), 4, drop_remainder=True),
     "flattened": kc.data.collate(DOCUMENTS, FLATTEN, 4),
 }
 
@@ -46,10 +48,9 @@ def fit(batches):
         on_train_batch_end=lambda _, logs: losses.append(float(logs["loss"]))
     )
     model.set_weights([TABLE])
-    model.fit(
-        kc.data.distribute(strategy, lambda: batches), epochs=2, callbacks=[record], verbose=0
-    )
-    return {"losses": losses, "plain_loss": plain.mean()}
+    distributed = kc.data.distribute(strategy, lambda: batches)
+    history = model.fit(distributed, epochs=2, callbacks=[record], verbose=0)
+    return {"losses": losses, "plain_loss": plain.mean(), "logged": history.history["loss"]}
 
 
 def local(distributed, key):
@@ -79,12 +80,29 @@ def own_share(context):
     return kc.data.collate(share, FLATTEN, 5)
 
 
+def packed():
+    """The static row count and the tokens of five packed batches, and the first step's mean."""
+    distributed = kc.data.distribute(strategy, lambda: BATCHES["packed"])
+    step = next(iter(distributed))
+    rows = strategy.run(lambda batch: tf.cast(batch["input_ids"], tf.float32), (step,))
+    mean = strategy.reduce("MEAN", dict.fromkeys(step, rows), None)["input_ids"]
+    plain = list(BATCHES["packed"])
+    spec = distributed.element_spec["input_ids"]
+    return {
+        "has_static_rows": repr(spec).count("shape=(2, 18)") == 2,
+        "tokens": int(np.sum([np.sum(mask) for mask in local(distributed, "attention_mask")])),
+        "plain_tokens": int(np.sum([batch["attention_mask"] for batch in plain])),
+        "is_mean": np.allclose(mean, np.mean([batch["input_ids"] for batch in plain[:2]], 0)),
+    }
+
+
 with strategy.scope():
     replica_ids = strategy.run(lambda: tf.distribute.get_replica_context().replica_id_in_sync_group)
 flattened = kc.data.distribute(strategy, own_share)
 report = {
     "fits": {name: fit(batches) for name, batches in BATCHES.items()},
     "masks": masks(),
+    "packed": packed(),
     "documents": [
         ids[0][start:end]
         for ids, offsets in zip(
@@ -95,4 +113,5 @@ report = {
     "expected_documents": ROWS,
     "mean": float(strategy.reduce("MEAN", strategy.run(tf.cast, (replica_ids, tf.float32)), None)),
 }
-print(json.dumps(report))
+gc.collect()
+print(json.dumps({**report, "is_patched": "reduce" in vars(strategy)}))

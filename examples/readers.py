@@ -1,23 +1,23 @@
-"""Reads the examples' data files: text, tables and CoNLL."""
+"""Reads the examples' data files: text, CoNLL, and tables through `kc.data.from_files`."""
 
 import argparse
-import csv
-import json
-import math
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
+import keras_collators as kc
+
 Sentence = list[tuple[str, str]]
-# Each record with its place in the file, for messages.
-Records = Iterator[tuple[str, Any]]
 
 
 def add_table_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", type=Path, help="a UTF-8 .csv, .tsv, .jsonl or .json file")
+    parser.add_argument("--data", help="JSONL, JSON, CSV, TSV or Parquet: a file or a pattern")
     parser.add_argument("--header", nargs="+", help="column names, if the file has none")
-    parser.add_argument("--delimiter", help="read a CSV or TSV with this between its quoted cells")
+    parser.add_argument("--delimiter", help="the character between a CSV's or TSV's cells")
 
 
 def load_table(
@@ -27,17 +27,63 @@ def load_table(
     may_be_empty: Sequence[str] = (),
 ) -> list[list[Any]]:
     """Returns the named columns of each row. `a.0.b` reaches into nested JSON."""
-    if args.data:
-        records = _read_records(args.data, args.header, args.delimiter)
-    else:
-        records = (("The built-in data, used without --data", record) for record in built_in)
-    rows = []
-    for place, record in records:
-        try:
-            rows.append([_value(record, name, name in may_be_empty) for name in columns])
-        except ValueError as error:
-            raise SystemExit(f"{place}: {error}") from None
+    try:
+        if args.data:
+            rows = _read_table(args, columns, may_be_empty)
+        else:
+            rows = [[record[name] for name in columns] for record in built_in]
+    except KeyError as error:
+        raise SystemExit(f"{args.data or 'The built-in data'} has no column {error}.") from None
+    except (OSError, ImportError, TypeError, ValueError) as error:
+        raise SystemExit(str(error)) from None
+    for number, row in enumerate(rows):
+        for name, value in zip(columns, row, strict=True):
+            if value == "" and name not in may_be_empty:
+                raise SystemExit(f"{args.data}: {name!r} is empty in row {number} (from 0).")
     return rows
+
+
+def _read_table(
+    args: argparse.Namespace, columns: Sequence[str], may_be_empty: Sequence[str]
+) -> list[list[Any]]:
+    is_nested = any("." in name for name in columns)
+    plain = [name for name in columns if "." not in name]
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        dataset = kc.data.from_files(
+            args.data,
+            1000,
+            columns=None if is_nested else columns,
+            text_columns=plain,
+            header=args.header,
+            delimiter=args.delimiter,
+        )
+        batches = list(dataset)
+    # A missing label must not become a class.
+    for message in (str(warning.message) for warning in said):
+        if any(f"column '{name}' lacks" in message for name in plain if name not in may_be_empty):
+            raise ValueError(message.partition(". Missing")[0])
+    by_column = ([v for batch in batches for v in _values(batch, name)] for name in columns)
+    return [list(row) for row in zip(*by_column, strict=True)]
+
+
+def _values(batch: dict[str, Any], name: str) -> list[Any]:
+    """A list of objects arrives as an object of lists, so `a.0.b` is `batch["a"]["b"][row][0]`."""
+    keys = [name] if name in batch else name.split(".")
+    column, places = batch, []
+    for key in keys:
+        if isinstance(column, dict) and key in column:
+            column = column[key]
+        elif key.isdigit():
+            places.append(int(key))
+        else:
+            raise KeyError(name)
+    if isinstance(column, dict):
+        raise ValueError(f"The column {name!r} holds {list(column)}; name one as {name}.KEY.")
+    rows = column.to_list() if isinstance(column, tf.RaggedTensor) else column.numpy().tolist()
+    for place in places:
+        rows = [row[place] if place < len(row) else b"" for row in rows]
+    return tf.nest.map_structure(lambda x: x.decode().strip() if isinstance(x, bytes) else x, rows)
 
 
 def class_name(label: Any) -> str:
@@ -51,76 +97,6 @@ def read_lines(path: Path) -> Iterator[str]:
             yield from file
     except (OSError, UnicodeDecodeError) as error:
         raise SystemExit(f"Cannot read {path} as UTF-8 text: {error}") from None
-
-
-def _read_records(path: Path, header: list[str] | None, delimiter: str | None) -> Records:
-    suffix = path.suffix.lower()
-    if suffix == ".json":
-        records = _parse_json(str(path), "".join(read_lines(path)))
-        if not isinstance(records, list):
-            raise SystemExit(f"{path}: expected a list of JSON objects.")
-        for number, record in enumerate(records, start=1):
-            yield f"{path}, record {number}", record
-    elif suffix in (".jsonl", ".ndjson"):
-        for number, line in enumerate(read_lines(path), start=1):
-            if line.strip():
-                place = f"{path}, line {number}"
-                yield place, _parse_json(place, line)
-    elif suffix == ".tsv" and delimiter is None:
-        # Data sets in TSV leave their quotation marks unescaped.
-        yield from _read_delimited(path, header, delimiter="\t", quoting=csv.QUOTE_NONE)
-    elif suffix in (".csv", ".tsv"):
-        if delimiter is not None and len(delimiter) != 1:
-            raise SystemExit(f"--delimiter takes one character, and got {delimiter!r}.")
-        yield from _read_delimited(path, header, delimiter=delimiter or ",")
-    else:
-        raise SystemExit(f"{path}: expected a .csv, .tsv, .jsonl or .json file.")
-
-
-def _parse_json(place: str, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        hint = "A .jsonl file has an object on each line, and a .json file one list of them."
-        raise SystemExit(f"{place}: not one JSON value ({error}). {hint}") from None
-
-
-def _read_delimited(path: Path, header: list[str] | None, **dialect: Any) -> Records:
-    reader = csv.reader(read_lines(path), strict=True, skipinitialspace=True, **dialect)
-    try:
-        for row in reader:
-            place, cells = f"{path}, line {reader.line_num}", [cell.strip() for cell in row]
-            if not any(cells):
-                continue
-            if header is None:
-                header = cells
-                if repeated := [name for name in cells if name and cells.count(name) > 1]:
-                    raise SystemExit(f"{place}: two columns are called {repeated[0]!r}.")
-            elif len(cells) < len(header) or any(cells[len(header) :]):
-                raise SystemExit(f"{place}: {len(cells)} cells for the columns {header}.")
-            elif cells[: len(header)] != header:  # Files joined end to end repeat their header.
-                yield place, dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        hint = "Check the quotation marks and --delimiter."
-        raise SystemExit(f"{path}, line {reader.line_num}: {error}. {hint}") from None
-
-
-def _value(record: Any, name: str, may_be_empty: bool) -> Any:
-    if not isinstance(record, dict):
-        raise ValueError(f"expected a JSON object, got a {type(record).__name__}")
-    value = record
-    try:
-        for key in [name] if name in record else name.split("."):
-            value = value[int(key) if isinstance(value, list) else key]
-    except (LookupError, TypeError, ValueError):
-        raise ValueError(f"no column {name!r} in {list(record)}; see --help") from None
-    if value in (None, "") or (isinstance(value, float) and math.isnan(value)):
-        if may_be_empty:
-            return ""
-        raise ValueError(f"the column {name!r} is empty")
-    if isinstance(value, dict):
-        raise ValueError(f"the column {name!r} holds {list(value)}; name one as {name}.KEY")
-    return value
 
 
 def read_sentences(path: Path) -> list[Sentence]:

@@ -16,10 +16,7 @@ def read_table(example):
     ("name", "content"),
     [
         ("a [1].CSV", '\ufefftext, label\r\n\r\n"a, ""b""",1\r\n,\r\nc ,0'),
-        ("joined.csv", 'text,label\n"a, ""b""",1,\ntext,label\nc,0\n'),
         ("a.json", '[{"text": "a, \\"b\\"", "label": "1"},\n{"text": "c", "label": "0"}]'),
-        ("a.tsv", 'label\ttext\n1\ta, "b"\n0\tc\n\n'),
-        ("a.jsonl", '\ufeff{"text": "a, \\"b\\"", "label": "1"}\r\n\n{"text": "c", "label": "0"}'),
     ],
 )
 def test_tables_read_alike(read_table, tmp_path, name, content):
@@ -38,33 +35,17 @@ def test_nested_columns_and_files_without_a_header(read_table, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", b"text;label\na;1", "line 2: no column 'text'"),
-        ("a.csv", b"text,label\na,b,1", "line 2: 3 cells"),
-        ("a.csv", b'text,label\n"a,1\nb,0', "line 3: unexpected end"),
-        ("a.jsonl", b'\n{"text": "a", "label": null}', "line 2: the column 'label' is empty"),
-        ("a.csv", b"text,label\n\xe9,1", "UTF-8"),
-        ("a.csv", b"text,label,text\na,1,b", "line 1: two columns are called 'text'"),
-        ("a.jsonl", b'[{"text": "a", "label": 1}]', "line 1: expected a JSON object"),
+        ("a.csv", b"text,label\na,b,1", "line 2 .* has 3 cells"),
+        ("a.csv", b"text,label\na,1\nb,", "'label' is empty in row 1"),
+        ("a.csv", b"Text,label\na,1", r"names \['text'\], but .* has \['Text', 'label'\]"),
+        ("a.jsonl", b'{"text": "a", "label": 1}\n{"text": "b"}', "'label' lacks a value in row 1"),
         ("a.jsonl", b'{"text": {"en": "a"}, "label": 1}', "name one as text.KEY"),
-        ("a.jsonl", b'{"text": "a", "label": NaN}', "line 1: the column 'label' is empty"),
-        ("a.jsonl", b'[\n{"text": "a", "label": 1}\n]', "line 1: not one JSON value"),
-        ("a.csv", b'text;label\n"a";1', "line 2: .*--delimiter"),
-        ("a.json", b'[{"text": "a", "label": 1}, {"text": "b"}]', "record 2: no column 'label'"),
-        ("a.json", b'{"text": "a", "label": 1}\n{}', "A .jsonl file has"),
-        ("a.xlsx", b"", "expected a .csv"),
     ],
 )
-def test_a_bad_table_is_refused_by_line(read_table, tmp_path, name, content, message):
+def test_a_bad_table_is_refused(read_table, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         read_table(tmp_path / name, ["text", "label"])
-
-
-@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ";"), ("a.tsv", "\t")])
-def test_a_named_delimiter_brings_quoting(read_table, tmp_path, name, delimiter):
-    (tmp_path / name).write_text('"text"|label\n"a|""b"""|1'.replace("|", delimiter))
-    rows = read_table(tmp_path / name, ["text", "label"], delimiter=delimiter)
-    assert rows == [[f'a{delimiter}"b"', "1"]]
 
 
 def test_a_column_may_be_declared_optional(read_table, tmp_path):

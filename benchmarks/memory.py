@@ -7,6 +7,7 @@ Each run has a process of its own. Pages of mapped files do not count: the syste
 
 import argparse
 import itertools
+import json
 import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator
@@ -49,9 +50,24 @@ def _blocks(path: Path, tokenizer: kc.Tokenizer) -> tf.data.Dataset:
     return _masked(kc.data.text_blocks(path, tokenizer, 512), tokenizer, batch_size=64)
 
 
+def _json_lines(path: Path, tokenizer: kc.Tokenizer) -> tf.data.Dataset:
+    return kc.data.from_files(path, 1000, shuffle=True)
+
+
+def _mixed_and_packed(path: Path, tokenizer: kc.Tokenizer) -> tf.data.Dataset:
+    sources = [
+        kc.data.from_files(path, 1000, shuffle=True, num_shards=2, shard_index=index)
+        for index in range(2)
+    ]
+    mixed = kc.data.mix(sources, [3, 1], by="tokens", stop="all")
+    return kc.data.pack(mixed, kc.PackingCollator(tokenizer, max_length=2048), 8)
+
+
 PIPELINES: dict[str, tuple[str, Callable[..., tf.data.Dataset]]] = {
     "from_arrow, mapped Dataset": ("arrow", _mapped_dataset),
     "from_arrow, Parquet": ("parquet", _parquet),
+    "from_files, JSONL": ("jsonl", _json_lines),
+    "mix by tokens, packed": ("parquet", _mixed_and_packed),
     "pack": ("parquet", _pack),
     "text_blocks": ("txt", _blocks),
 }
@@ -75,7 +91,9 @@ def _peak(name: str, path: Path, options: Options) -> float:
 
 def _write(path: Path, lines: list[str], ids: tf.RaggedTensor, megabytes: int) -> None:
     """Repeats the text, or its ids, until there are `megabytes` of it before compression."""
-    if path.suffix == ".txt":
+    if path.suffix == ".jsonl":
+        lines = [json.dumps({"messages": [{"role": "user", "content": line}]}) for line in lines]
+    if path.suffix in (".txt", ".jsonl"):
         text = "\n".join([*lines, ""]).encode()
         with path.open("wb") as file:
             file.writelines(itertools.repeat(text, -(-megabytes * MEGABYTE // len(text))))

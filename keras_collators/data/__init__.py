@@ -1,11 +1,13 @@
 """Dataset in, Dataset out: files, Arrow, batching, seeds and distribution."""
 
+from keras_collators.data.backup.fit import resumable_fit
 from keras_collators.data.sources.arrow import from_arrow
 from keras_collators.data.sources.pairs import sentence_pairs
 from keras_collators.data.sources.tables import from_files
 from keras_collators.data.sources.text import text_blocks, text_lines
 from keras_collators.data.transforms.collate import collate
 from keras_collators.data.transforms.distribute import distribute
+from keras_collators.data.transforms.mix import mix
 from keras_collators.data.transforms.pack import pack
 
 __all__ = [
@@ -13,7 +15,9 @@ __all__ = [
     "distribute",
     "from_arrow",
     "from_files",
+    "mix",
     "pack",
+    "resumable_fit",
     "sentence_pairs",
     "text_blocks",
     "text_lines",

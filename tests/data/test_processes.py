@@ -51,11 +51,14 @@ def report_of(process):
 
 def check_replicas(reports):
     for report in reports:
-        assert report["mean"] == 0.5
+        assert report["mean"] == 0.5 and report["packed"]["is_mean"] and not report["is_patched"]
         for fit in report["fits"].values():
             assert len(fit["losses"]) == 6
             assert fit["losses"][0] == pytest.approx(fit["plain_loss"], rel=1e-5)
             assert fit["losses"][5] < 0.7 * fit["losses"][2]
+            assert fit["logged"] == pytest.approx(fit["losses"][2::3], rel=0.1)
+    tokens = sum(report["packed"]["tokens"] for report in reports)
+    assert tokens == reports[0]["packed"]["plain_tokens"]
     masks = [str(mask) for report in reports for mask in report["masks"]]
     assert len(masks) == len(set(masks)) == 8
     documents = [document for report in reports for document in report["documents"]]
@@ -64,7 +67,9 @@ def check_replicas(reports):
 
 def test_two_devices():
     with started("replicas") as process:
-        check_replicas([report_of(process)])
+        report = report_of(process)
+    check_replicas([report])
+    assert report["packed"]["has_static_rows"]
 
 
 def test_two_training_workers():
@@ -87,6 +92,8 @@ def test_distribute_needs_a_function():
 def test_a_checkpoint_resumes_in_a_new_process(write):
     rng = random.Random(0)
     folder = write([rng.choices(range(5, 1000), k=rng.randint(0, 30)) for _ in range(4000)]).parent
+    rows = ({"input_ids": rng.choices(range(5, 1000), k=rng.randint(1, 60))} for _ in range(1500))
+    write("\n".join(map(json.dumps, rows)), "rows.jsonl")
     iterators = {name: iter(dataset) for name, dataset in resume.pipelines(folder).items()}
     for iterator in [*iterators.values()] * 3:
         next(iterator)
@@ -94,7 +101,11 @@ def test_a_checkpoint_resumes_in_a_new_process(write):
     expected = {name: resume.remaining(iterator) for name, iterator in iterators.items()}
     assert min(map(len, expected.values())) > 20
     with started("resume", folder) as process:
-        assert report_of(process) == expected
+        report = report_of(process)
+    assert (
+        "from_files draws at random" in (message := report.pop("no seed")) and "`seed`" in message
+    )
+    assert report == expected
 
 
 def test_fit_on_the_jax_backend(write):
@@ -170,6 +181,13 @@ def test_seeded_packing_on_the_service_loses_no_row_and_masks_anew(cluster, corp
     ]
     assert sorted(ids for ids, _ in documents) == sorted(lines * 2)
     assert len({picked for _, picked in documents}) == 800
+
+
+def test_a_mixture_on_the_service_gives_each_example_once(cluster, corpus, tokenizer):
+    files, lines = corpus
+    sources = [kc.data.text_lines(part, tokenizer) for part in (files[:3], files[3:])]
+    mixed = served(kc.data.mix(sources, by="tokens", stop="all"), cluster)
+    assert sorted(tuple(example["input_ids"].numpy()) for example in mixed) == lines
 
 
 def test_a_killed_service_worker_repeats_nothing_once_it_is_back(cluster, corpus, tokenizer):

@@ -4,6 +4,7 @@ import json
 import pathlib
 import sys
 
+import pyarrow.json
 import tensorflow as tf
 
 import keras_collators as kc
@@ -19,7 +20,14 @@ def pipelines(folder):
     packed = kc.data.pack(lines, kc.PackingCollator(tokenizer, max_length=256), 8, buffer_size=200)
     pairs = kc.data.sentence_pairs(corpus, tokenizer, 128)
     order = kc.SentenceOrderCollator(tokenizer)
+    rows = kc.data.from_files(folder / "rows.jsonl", 50, shuffle=True, seed=0)
+    table = kc.data.from_arrow(
+        pyarrow.json.read_json(folder / "rows.jsonl"), 9, shuffle=True, seed=1
+    )
+    mixed = kc.data.mix([rows, table, lines], by="tokens", seed=0)
+    mixed = kc.data.pack(mixed, kc.PackingCollator(tokenizer, max_length=256), 8, buffer_size=50)
     return {
+        "mixed": kc.data.collate(mixed, mask, seed=0),
         "blocks": kc.data.collate(blocks, mask, 8, seed=0),
         "packed": kc.data.collate(packed, mask, seed=0),
         "pairs": kc.data.collate(pairs, [order, mask], tokens_per_batch=2048, seed=0),
@@ -34,4 +42,11 @@ if __name__ == "__main__":
     folder = pathlib.Path(sys.argv[1])
     iterators = {name: iter(dataset) for name, dataset in pipelines(folder).items()}
     tf.train.Checkpoint(**iterators).read(str(folder / "checkpoint")).assert_consumed()
-    print(json.dumps({name: remaining(iterator) for name, iterator in iterators.items()}))
+    report = {name: remaining(iterator) for name, iterator in iterators.items()}
+    tf.config.experimental.enable_op_determinism()  # Last, since nothing turns it off.
+    next(iter(kc.data.from_files(folder / "rows.jsonl", 1)))
+    try:
+        kc.data.from_files(folder / "rows.jsonl", 1, shuffle=True)
+    except ValueError as error:
+        report["no seed"] = str(error)
+    print(json.dumps(report))

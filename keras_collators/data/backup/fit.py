@@ -1,0 +1,122 @@
+"""`Model.fit` that goes on from its last backup, with the batch that was due."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Sequence
+
+import keras
+import tensorflow as tf
+
+from keras_collators.arguments import Arguments
+from keras_collators.data.backup.feed import Feed
+from keras_collators.data.backup.folder import Backups
+from keras_collators.data.sources.files import Path
+
+
+def resumable_fit(
+    model: keras.Model,
+    dataset_fn: Callable[[int], tf.data.Dataset],
+    backup_dir: Path,
+    *,
+    epochs: int = 1,
+    steps_per_epoch: int | None = None,
+    save_freq: int = 1000,
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+    verbose: int | str = "auto",
+    **options: object,
+) -> keras.callbacks.History:
+    """Runs `model.fit`, and after a crash goes on exactly where its last backup was made.
+
+    A backup holds the model's variables, its random state, the optimizer and the position in the
+    data. Run the same program again to resume.
+
+    Args:
+        model: A built and compiled model.
+        dataset_fn: Makes the batches of a pass over the data from its number, 0, 1, ...: use that
+            as the `seed` of shuffles and masks.
+        backup_dir: A folder for this run alone. Delete it to start over.
+        epochs: The epochs of the whole run.
+        steps_per_epoch: Batches in an epoch, which runs on from pass to pass. By default a pass.
+        save_freq: Batches between backups. There is also one after each epoch.
+        callbacks: As `fit` takes them. Their own state is not in the backup.
+        verbose: As `fit` takes it.
+        **options: Further arguments of `fit`, such as `validation_data`.
+
+    Returns:
+        The history of the epochs that this call ran.
+
+    >>> import tempfile
+    >>> folder = tempfile.TemporaryDirectory()
+    >>> model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+    >>> model.compile("sgd", "mse")
+    >>> batches = lambda seed: tf.data.Dataset.from_tensors(([[1.0]], [[2.0]])).repeat(3)
+    >>> kc.data.resumable_fit(model, batches, folder.name, epochs=2, verbose=0).epoch
+    [0, 1]
+    >>> kc.data.resumable_fit(model, batches, folder.name, epochs=3, verbose=0).epoch
+    [2]
+    >>> folder.cleanup()
+    """
+    check = Arguments("resumable_fit")
+    wanted, fix = "a function that makes the batches", "Give one such as `lambda seed: ...`."
+    check.instance("dataset_fn", dataset_fn, Callable, wanted, fix)
+    epochs = check.integer("epochs", epochs)
+    steps_per_epoch = check.optional("steps_per_epoch", steps_per_epoch)
+    if not (model.built and model.compiled):
+        raise ValueError("resumable_fit: build the model, as by calling it once, and compile it.")
+    executions = math.ceil(check.integer("save_freq", save_freq) / model.steps_per_execution)
+
+    backups = Backups(os.fspath(backup_dir), model)
+    feed = Feed(dataset_fn, backups, steps_per_epoch, executions * model.steps_per_execution)
+    history = keras.callbacks.History()
+    history.on_train_begin()  # So that it is whole if no epoch is left.
+    run = _Run(
+        [*callbacks, history, feed],
+        False,
+        verbose != 0,
+        model,
+        verbose=verbose,
+        epochs=epochs,
+        steps=None,
+    )
+    model.stop_training = False
+    for epoch in range(feed.position.epoch, epochs):
+        batches, steps = feed.rest_of_epoch()
+        run.set_params({"verbose": verbose, "epochs": epochs, "steps": steps})
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Your input ran out of data")
+            model.fit(
+                batches,
+                initial_epoch=epoch,
+                epochs=epoch + 1,
+                callbacks=run,
+                shuffle=False,
+                **options,
+            )
+        if model.stop_training or epoch + 1 == epochs:
+            run.finish()
+            break
+        if model.optimizer.use_ema:  # `fit` has ended by putting the averages into the model.
+            backups.restore_model()
+    return history
+
+
+class _Run(keras.callbacks.CallbackList):
+    """Shows callbacks one run, though each epoch is a `fit` of its own.
+
+    Within one `fit`, the short epoch that resumes would set the length of all the others.
+    """
+
+    _has_begun = False
+    _logs: dict | None = None
+
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        if not self._has_begun:
+            super().on_train_begin(logs)
+        self._has_begun = True
+
+    def on_train_end(self, logs: dict | None = None) -> None:
+        self._logs = logs
+
+    def finish(self) -> None:
+        super().on_train_end(self._logs)

@@ -1,0 +1,172 @@
+"""Giving the batches of several datasets the same features, types and shapes."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from keras_collators.data.missing import Value, missing_value
+from keras_collators.data.transforms.streams import as_element, no_autograph
+from keras_collators.features import table
+from keras_collators.features.conversion import Feature
+from keras_collators.features.roles import role_of
+
+Spec = tf.TensorSpec | tf.RaggedTensorSpec
+Specs = Spec | dict | tuple
+Features = Feature | dict | tuple
+
+ID_KEYS = (
+    *("input_ids", "token_ids", "first_ids", "second_ids"),
+    *("prompt_ids", "completion_ids", "chosen_ids", "rejected_ids"),
+)
+# What each token has, in an example that lacks the feature.
+_IMPLIED = {
+    **dict.fromkeys(("attention_mask", "loss_weights", "document_ids", *table.COMPLETION_KEYS), 1),
+    **dict.fromkeys(("token_type_ids", "special_tokens_mask"), 0),
+}
+
+
+def reconcile(
+    datasets: Sequence[tf.data.Dataset], fill_values: Mapping[str, Value]
+) -> list[tf.data.Dataset]:
+    if any(isinstance(dataset.element_spec, Mapping) for dataset in datasets):
+        datasets = [_as_dicts(dataset) for dataset in datasets]
+    common = _common("", [dataset.element_spec for dataset in datasets])
+    names = list(common) if isinstance(common, dict) else []
+    if unknown := [name for name in fill_values if name.split(".")[0] not in names]:
+        raise ValueError(f"mix: fill_values names {unknown}, but the features are {names}.")
+    for name in names:
+        is_optional = any(name not in dataset.element_spec for dataset in datasets)
+        if is_optional and _is_per_token(name, common):  # It is filled in as wide as the ids.
+            own, ids = common[name], common["input_ids"].shape
+            wide = tf.TensorSpec([*ids, *own.shape[ids.rank :]], own.dtype)
+            common[name] = _common(name, [own, wide])
+
+    @no_autograph
+    def conform(*batch: Features) -> Features:
+        return _conform("", as_element(batch), common, fill_values)
+
+    return [dataset.map(conform) for dataset in datasets]
+
+
+def _as_dicts(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    if tf.nest.is_nested(dataset.element_spec):
+        return dataset
+    return dataset.map(no_autograph(lambda ids: {"input_ids": ids}))
+
+
+def _common(path: str, specs: list[Specs]) -> Specs:
+    if all(isinstance(spec, Mapping) for spec in specs):
+        keys = dict.fromkeys(key for spec in specs for key in spec)
+        return {k: _common(_join(path, k), [spec[k] for spec in specs if k in spec]) for k in keys}
+    if all(isinstance(spec, tuple) and len(spec) == len(specs[0]) for spec in specs):
+        return tuple(_common(path, list(parts)) for parts in zip(*specs, strict=True))
+    leaves = [spec for spec in specs if isinstance(spec, Spec)]
+    kinds = {(spec.shape.rank, spec.dtype == tf.string) for spec in leaves}
+    if len(leaves) < len(specs) or len(kinds) > 1:
+        raise ValueError(
+            f"mix: {repr(path) if path else 'an element'} differs in form between the datasets, "
+            f"whose batches have {specs}. Map them to one form, or remove the feature."
+        )
+    shape = functools.reduce(
+        tf.TensorShape.most_specific_compatible_shape, (s.shape for s in leaves)
+    )
+    open_axes = [axis for axis, size in enumerate(shape) if size is None]
+    depth = max(*open_axes, *(getattr(spec, "ragged_rank", 0) for spec in leaves))
+    dtype = _widest([spec.dtype for spec in leaves])
+    return tf.RaggedTensorSpec(shape, dtype, depth) if depth else tf.TensorSpec(shape, dtype)
+
+
+def _widest(dtypes: list[tf.DType]) -> tf.DType:
+    if len(set(dtypes)) == 1:
+        return dtypes[0]
+    if any(dtype.is_floating for dtype in dtypes):
+        return tf.float64 if tf.float64 in dtypes else tf.float32
+    widest = tf.as_dtype(np.result_type(*(dtype.as_numpy_dtype for dtype in dtypes)))
+    return widest if widest.is_integer else tf.int64
+
+
+def _conform(path: str, batch: Features, spec: Specs, fills: Mapping[str, Value]) -> Features:
+    if isinstance(spec, tuple):
+        return tuple(_conform(path, *pair, fills) for pair in zip(batch, spec, strict=True))
+    if not isinstance(spec, dict):
+        return _shaped(tf.cast(batch, spec.dtype), spec)
+    given = dict(batch)
+    return {
+        key: _conform(_join(path, key), given[key], own, fills)
+        if key in given
+        else _absent(_join(path, key), own, given, spec, fills)
+        for key, own in spec.items()
+    }
+
+
+def _shaped(feature: Feature, spec: Spec) -> Feature:
+    """Makes as many axes ragged as `spec` has."""
+    while getattr(feature, "ragged_rank", 0) < getattr(spec, "ragged_rank", 0):
+        flat = getattr(feature, "flat_values", feature)
+        rows = tf.RaggedTensor.from_tensor(flat)
+        rows = tf.RaggedTensor.from_row_splits(rows.values, rows.row_splits, validate=False)
+        feature = rows if feature is flat else feature.with_flat_values(rows)
+    return feature.with_row_splits_dtype(tf.int64) if hasattr(feature, "row_splits") else feature
+
+
+def _absent(
+    path: str, spec: Specs, siblings: dict, specs: dict, fills: Mapping[str, Value]
+) -> Features:
+    """A feature that this dataset lacks."""
+    if isinstance(spec, dict):
+        return {k: _absent(_join(path, k), s, siblings, specs, fills) for k, s in spec.items()}
+    if path in ID_KEYS:
+        raise ValueError(f"mix: only some of the datasets have '{path}'. Tokenize them alike.")
+    leaves = tf.nest.flatten(siblings)
+    if path in specs and "input_ids" in siblings and _is_per_token(path, specs):
+        if path not in fills and path not in _IMPLIED:
+            raise ValueError(
+                f"mix: only some of the datasets have '{path}', which has a value for each token. "
+                f"Add it to the others, remove it, or give fill_values={{'{path}': ...}}."
+            )
+        ids = _shaped(siblings["input_ids"], specs["input_ids"])
+        return _beside(ids, spec, fills.get(path, _IMPLIED.get(path, 0)))
+    value = fills.get(path, _IMPLIED.get(path, missing_value(path, spec.dtype)))
+    # A key of a message has a value for each message, and a column one for each row.
+    parent = min(leaves, key=lambda leaf: leaf.shape.rank)
+    if path in specs or parent.shape.rank > spec.shape.rank:
+        parent = tf.zeros(parent.nrows() if hasattr(parent, "nrows") else tf.shape(parent)[0])
+    return _beside(parent, spec, value)
+
+
+def _is_per_token(name: str, specs: dict) -> bool:
+    pair = {key: specs.get(key) for key in (name, "input_ids")}
+    if not all(isinstance(spec, Spec) and spec.shape.rank > 1 for spec in pair.values()):
+        return False
+    batch = {key: _beside(tf.zeros(0), spec, None) for key, spec in pair.items()}
+    # Integer labels of one fixed width are per token too, if their own dataset's ids are as wide.
+    is_labels = name == "labels" and specs[name].dtype.is_integer
+    return is_labels or role_of(name, batch) == "token"
+
+
+def _beside(parent: Feature, spec: Spec, value: Value | None) -> Feature:
+    """For each value of `parent`, `value` in the shape that is left; empty if that is ragged."""
+    flat = getattr(parent, "flat_values", parent)
+    depth = getattr(spec, "ragged_rank", 0) + 1 - parent.shape.rank
+    if depth > 0:
+        filled = tf.zeros([0, *spec.shape[spec.ragged_rank + 1 :]], spec.dtype)
+        splits = [tf.zeros(tf.size(flat) + 1, tf.int64), *[tf.zeros(1, tf.int64)] * (depth - 1)]
+        filled = tf.RaggedTensor.from_nested_row_splits(filled, splits, validate=False)
+    else:
+        inner = tf.constant(spec.shape.as_list()[parent.shape.rank :], tf.int32)
+        filled = tf.fill(tf.concat([tf.shape(flat), inner], 0), _scalar(value, spec.dtype))
+    return _shaped(filled if flat is parent else parent.with_flat_values(filled), spec)
+
+
+def _scalar(value: Value | None, dtype: tf.DType) -> tf.Tensor:
+    if value is None:
+        return tf.zeros([], dtype)
+    return tf.constant(
+        value if dtype == tf.string else np.asarray(value, dtype.as_numpy_dtype), dtype
+    )
+
+
+def _join(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key

@@ -1,0 +1,178 @@
+"""Iterator checkpoints of every source, and `resumable_fit`."""
+
+import gzip
+import itertools
+import json
+import random
+
+import datasets
+import keras
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import tensorflow as tf
+
+import keras_collators as kc
+from keras_collators.data.sources import block_files, json_files, lines
+from tests.data.programs import train
+from tests.data.test_processes import started
+
+ROWS = [{"n": n, "text": f"w{5 + n}"} for n in range(50)]
+
+
+def as_jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.fixture
+def make(write, tmp_path, tokenizer, monkeypatch):
+    """Stores rows, and reads them with a new dataset, as a new process would."""
+    monkeypatch.setattr(block_files, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(lines, "_CHUNK_BYTES", 8)
+
+    def make(kind, rows, shuffle=False):
+        table = pa.Table.from_pylist(rows)
+        options = {"batch_size": 3, "shuffle": shuffle, "seed": 0, "buffer_size": 8}
+        if kind == "table":
+            return kc.data.from_arrow(datasets.Dataset(table).select(range(48, 0, -1)), **options)
+        if kind == "stream":
+            return kc.data.from_arrow(datasets.Dataset(table).to_iterable_dataset(), **options)
+        if kind == "parquet":
+            pq.write_table(table, tmp_path / "a.parquet", row_group_size=7)
+            return kc.data.from_arrow(
+                tmp_path / "a.parquet", num_shards=2, shard_index=1, **options
+            )
+        text = "\n".join(row["text"] for row in rows) if "txt" in kind else as_jsonl(rows)
+        path = write(gzip.compress(text.encode(), mtime=0) if "gz" in kind else text, f"a.{kind}")
+        if "txt" in kind:
+            return kc.data.text_lines([path] * 4, tokenizer).batch(3)
+        return kc.data.from_files(path, **options)
+
+    return make
+
+
+def take(iterator, count):
+    return [str(batch) for batch in itertools.islice(iterator, count)]
+
+
+def saved_after(dataset, count, folder):
+    iterator = iter(dataset)
+    take(iterator, count)
+    return iterator, tf.train.Checkpoint(batches=iterator).write(str(folder / f"at-{count}"))
+
+
+def restored(dataset, path):
+    iterator = iter(dataset)
+    tf.train.Checkpoint(batches=iterator).read(path).assert_consumed()
+    return iterator
+
+
+@pytest.mark.parametrize(
+    ("kind", "shuffle"),
+    [
+        *itertools.product(["table", "stream", "parquet", "jsonl", "jsonl.gz"], [False, True]),
+        ("txt.gz", False),
+    ],
+)
+def test_a_source_resumes_in_any_epoch(make, tmp_path, kind, shuffle):
+    for count in (5, 40):
+        iterator, path = saved_after(make(kind, ROWS, shuffle).repeat(), count, tmp_path)
+        expected = take(iterator, 40)
+        assert take(restored(make(kind, ROWS, shuffle).repeat(), path), 40) == expected
+
+
+def test_the_epoch_after_a_resumed_one_is_the_unbroken_runs(make, tmp_path):
+    unbroken, resumed = make("jsonl", ROWS, True), make("jsonl", ROWS, True)
+    list(unbroken), list(unbroken)
+    iterator, path = saved_after(unbroken, 4, tmp_path)
+    assert take(restored(resumed, path), 99) == take(iterator, 99)
+    assert take(resumed, 99) == take(unbroken, 99)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_what_was_read_is_not_read_again(make, tmp_path, monkeypatch, shuffle):
+    _, path = saved_after(make("jsonl", ROWS * 10, shuffle), 150, tmp_path)
+    dataset, parsed, parse = make("jsonl", ROWS * 10, shuffle), [], json_files.JsonFile._parse
+    monkeypatch.setattr(json_files.JsonFile, "_parse", lambda *a: parsed.append(a) or parse(*a))
+    assert len(list(restored(dataset, path))) == 17
+    assert 0 < sum(block.count(b"{") for _, block, _ in parsed) < 65
+
+
+@pytest.mark.parametrize("kind", ["table", "stream", "parquet", "jsonl", "txt"])
+def test_changed_data_is_an_error(make, tmp_path, kind):
+    _, path = saved_after(make(kind, ROWS), 2, tmp_path)
+    swapped = make(kind, [ROWS[0], ROWS[2], ROWS[1], *ROWS[3:]])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="has changed since this iterator"):
+        list(restored(swapped, path))
+
+
+@pytest.fixture
+def folder(write):
+    rng = random.Random(0)
+    rows = [{"input_ids": rng.choices(range(2, 50), k=rng.randint(1, 14))} for _ in range(90)]
+    return write(as_jsonl(rows), "rows.jsonl").parent
+
+
+@pytest.mark.slow
+def test_a_killed_fit_ends_with_the_weights_of_an_unbroken_one(folder):
+    steps, resumed_steps = [], []
+    with started("train", folder, 22) as process:
+        expected = train.train(folder, "unbroken", steps.append)
+        assert process.stdout.readline() == "waiting\n"
+        process.kill()
+        process.wait()
+    position = json.loads((folder / "killed/latest.json").read_text())
+    assert position["epoch"] == 1 and position["step"] in (4, 8)
+    np.testing.assert_array_equal(train.train(folder, "killed", resumed_steps.append), expected)
+    assert 18 <= resumed_steps[0] <= 22 and resumed_steps == steps[resumed_steps[0] - 1 :]
+    assert len(list((folder / "killed").iterdir())) == 2
+
+
+class Recorder(keras.Model):
+    """Appends each batch's number to its one weight, as a digit."""
+
+    def __init__(self, size=()):
+        super().__init__()
+        self.digits = self.add_weight(
+            shape=size, dtype="int64", initializer="zeros", trainable=False
+        )
+        self.built = True
+        self.compile("sgd", jit_compile=False)
+
+    def train_step(self, number):
+        self.digits.assign(self.digits * 10 + number)
+        return {"loss": 0.0}
+
+
+def numbers(data_pass):
+    return tf.data.Dataset.range(data_pass + 1, data_pass + 5)
+
+
+@pytest.mark.parametrize(
+    ("steps_per_epoch", "digits"), [(None, 1234_2345_3456), (5, 1234_2345_3456_456)]
+)
+def test_a_stopped_fit_goes_on_with_the_batch_that_was_due(tmp_path, steps_per_epoch, digits):
+    events = []
+
+    def fit(stop_at):
+        model = Recorder()
+        watch = keras.callbacks.LambdaCallback(
+            on_train_begin=lambda logs: events.append("begin"),
+            on_train_end=lambda logs: events.append("end"),
+            on_train_batch_end=lambda batch, logs: setattr(
+                model, "stop_training", model.digits > stop_at
+            ),
+        )
+        options = {"epochs": 3, "steps_per_epoch": steps_per_epoch, "save_freq": 2, "verbose": 0}
+        history = kc.data.resumable_fit(model, numbers, tmp_path, callbacks=[watch], **options)
+        return int(model.digits), history.epoch
+
+    assert fit(10**6) == (1234234, [0, 1])
+    assert fit(10**18) == (digits, [1, 2])
+    assert fit(10**18) == (digits, [])
+    assert events == ["begin", "end"] * 2
+    with pytest.raises(ValueError, match="of another model or optimizer"):
+        kc.data.resumable_fit(Recorder([2]), numbers, tmp_path)
+    with pytest.raises(TypeError, match="`dataset_fn` takes a function"):
+        kc.data.resumable_fit(Recorder(), numbers(0), tmp_path)

@@ -113,6 +113,12 @@ def test_conversations_whose_messages_have_other_keys():
     ]
 
 
+def test_pairs_of_ids_and_a_label_get_their_names():
+    pairs = [tf.data.Dataset.from_tensors(pair) for pair in (([5], 0), ([6, 7], 1))]
+    found = sorted(listed(kc.data.mix(pairs, stop="all")), key=lambda example: example["labels"])
+    assert found == [{"input_ids": [5], "labels": 0}, {"input_ids": [6, 7], "labels": 1}]
+
+
 def test_it_feeds_collate_and_pack():
     padded = {"input_ids": [7, 7, 0], "attention_mask": [1, 1, 0]}
     sources = [source(5, [1, 2, 3] * 5), tf.data.Dataset.from_tensors(padded).repeat(4)]

@@ -200,3 +200,14 @@ def test_two_stars_reach_every_depth_in_a_url(tmp_path, tokenizer, scheme):
         tf.io.write_file(f"{root}{folder}/a.txt", f"w{number}")
     lines = kc.data.text_lines(root + "/**/*.txt", tokenizer)
     assert ids_of(lines) == [[CLS, n, SEP] for n in (5, 6, 7)]
+
+
+@pytest.mark.slow
+def test_a_keras_hub_tokenizer_gives_its_models_ids(write):
+    import keras_hub
+
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "w5", "w6"]
+    tokenizer, path = keras_hub.models.BertTokenizer(pieces), write([[5, 6], [6]])
+    assert ids_of(kc.data.text_lines(path, tokenizer)) == [[CLS, 5, 6, SEP], [CLS, 6, SEP]]
+    assert ids_of(kc.data.text_blocks(path, tokenizer, 5)) == [[CLS, 5, 6, 6, SEP]]
+    assert pairs_of(kc.data.sentence_pairs(path, tokenizer, 8)) == [([5, 6], [6])]

@@ -34,9 +34,7 @@ def in_graph(function: str, tokenizer: GraphTokenizer | keras.Layer) -> GraphTok
     """Ours as it is, and KerasHub's as ours, whose ids are exact and which can be checkpointed."""
     if hasattr(tokenizer, "leading_ids"):
         return cast(GraphTokenizer, tokenizer)
-    if isinstance(tokenizer, keras.Layer) and hasattr(
-        getattr(tokenizer, "tokenizer", tokenizer), "tokenize"
-    ):
+    if hasattr(getattr(tokenizer, "tokenizer", tokenizer), "get_vocabulary"):
         # By the name that saved models know it by, since this part imports no layer.
         ours = keras.saving.get_registered_object("keras_collators>Tokenizer")
         return ours.from_keras_hub(tokenizer)

@@ -9,8 +9,19 @@ import tensorflow as tf
 from keras_collators.arguments import Arguments
 from keras_collators.data.missing import Value
 from keras_collators.data.seeds import epoch_draws
-from keras_collators.data.transforms.reconcile import ID_KEYS, Features, Specs, reconcile
-from keras_collators.data.transforms.streams import as_element, batch_examples, no_autograph
+from keras_collators.data.transforms.reconcile import (
+    ID_KEYS,
+    Features,
+    Specs,
+    features_of,
+    reconcile,
+)
+from keras_collators.data.transforms.streams import (
+    as_element,
+    batch_examples,
+    check_dataset,
+    no_autograph,
+)
 
 # The axes of one example's feature.
 _RANKS = {**dict.fromkeys((*ID_KEYS, "messages", "conversations"), 1), "text": 0}
@@ -58,7 +69,7 @@ def mix(
     check = Arguments("mix")
     check.instance("datasets", datasets, Sequence, "a list of tf.data datasets")
     for dataset in datasets:
-        check.instance("datasets", dataset, tf.data.Dataset, "a list of tf.data datasets")
+        check_dataset("mix", dataset)
     shares = _shares(check, weights, len(datasets))
     by = check.choice("by", by, ("examples", "tokens"))
     stop = check.choice("stop", stop, ("first", "all", "never"))
@@ -100,7 +111,7 @@ def _holds_batches(spec: Specs, index: int) -> bool:
     leaves = tf.nest.flatten(spec)
     if any(leaf.shape.rank == 0 or getattr(leaf, "ragged_rank", None) == 0 for leaf in leaves):
         return False
-    features = _named(spec)
+    features = features_of(spec)
     for key, rank in _RANKS.items():
         own = tf.nest.flatten(features.get(key, []))
         if own and (key not in ID_KEYS or own[0].dtype.is_integer):
@@ -109,12 +120,6 @@ def _holds_batches(spec: Specs, index: int) -> bool:
         f"mix: the elements of datasets[{index}] may be examples or batches: {spec}. Say which "
         "with batched=True or batched=False."
     )
-
-
-def _named(element: Features) -> Mapping:
-    if isinstance(element, tuple):
-        return _named(element[0])
-    return element if isinstance(element, Mapping) else {"input_ids": element}
 
 
 def _choices(shares: np.ndarray, seed: int | None) -> tf.data.Dataset:
@@ -146,7 +151,7 @@ def _in_turns(chunks: tf.data.Dataset) -> tf.data.Dataset:
 
     @no_autograph
     def step(carried: tf.Tensor, chunk: Features) -> tuple[tf.Tensor, Features]:
-        lengths = tf.maximum(_token_counts(_named(chunk)), 1)
+        lengths = tf.maximum(_token_counts(features_of(chunk)), 1)
         ends = carried + tf.cumsum(lengths)
         count = tf.maximum(ends[-1] // _TURN, 1)
         turns = tf.minimum((ends - (lengths + 1) // 2) // _TURN, count - 1)

@@ -7,14 +7,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_collators.data.missing import Value, missing_value
-from keras_collators.data.transforms.streams import as_element, no_autograph
+from keras_collators.data.transforms.streams import as_element, named, no_autograph
 from keras_collators.features import table
 from keras_collators.features.conversion import Feature
 from keras_collators.features.roles import role_of
 
 Spec = tf.TensorSpec | tf.RaggedTensorSpec
-Specs = Spec | dict | tuple
-Features = Feature | dict | tuple
+Specs = Spec | dict
+Features = Feature | dict
 
 ID_KEYS = (
     *("input_ids", "token_ids", "first_ids", "second_ids"),
@@ -30,7 +30,7 @@ _IMPLIED = {
 def reconcile(
     datasets: Sequence[tf.data.Dataset], fill_values: Mapping[str, Value]
 ) -> list[tf.data.Dataset]:
-    if any(isinstance(dataset.element_spec, Mapping) for dataset in datasets):
+    if any(tf.nest.is_nested(dataset.element_spec) for dataset in datasets):
         datasets = [_as_dicts(dataset) for dataset in datasets]
     common = _common("", [dataset.element_spec for dataset in datasets])
     names = list(common) if isinstance(common, dict) else []
@@ -51,17 +51,21 @@ def reconcile(
 
 
 def _as_dicts(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    if tf.nest.is_nested(dataset.element_spec):
+    if isinstance(dataset.element_spec, Mapping):
         return dataset
-    return dataset.map(no_autograph(lambda ids: {"input_ids": ids}))
+    return dataset.map(no_autograph(lambda *parts: features_of(as_element(parts))))
+
+
+def features_of(element: Features | tuple) -> Mapping:
+    """Ids alone, or Keras's tuple, as a dict."""
+    element = named(element)
+    return element if isinstance(element, Mapping) else {"input_ids": element}
 
 
 def _common(path: str, specs: list[Specs]) -> Specs:
     if all(isinstance(spec, Mapping) for spec in specs):
         keys = dict.fromkeys(key for spec in specs for key in spec)
         return {k: _common(_join(path, k), [spec[k] for spec in specs if k in spec]) for k in keys}
-    if all(isinstance(spec, tuple) and len(spec) == len(specs[0]) for spec in specs):
-        return tuple(_common(path, list(parts)) for parts in zip(*specs, strict=True))
     leaves = [spec for spec in specs if isinstance(spec, Spec)]
     kinds = {(spec.shape.rank, spec.dtype == tf.string) for spec in leaves}
     if len(leaves) < len(specs) or len(kinds) > 1:
@@ -88,8 +92,6 @@ def _widest(dtypes: list[tf.DType]) -> tf.DType:
 
 
 def _conform(path: str, batch: Features, spec: Specs, fills: Mapping[str, Value]) -> Features:
-    if isinstance(spec, tuple):
-        return tuple(_conform(path, *pair, fills) for pair in zip(batch, spec, strict=True))
     if not isinstance(spec, dict):
         return _shaped(tf.cast(batch, spec.dtype), spec)
     given = dict(batch)

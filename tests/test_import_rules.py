@@ -35,7 +35,7 @@ WHEN_FIRST_USED = {
 }
 FORBIDDEN = ("keras.src", "tensorflow.python", "py_function", "numpy_function")
 # pyarrow reads in Python.
-ALLOWED_IN = {"data/sources/resuming.py": "numpy_function"}
+ALLOWED_IN = {"data/sources/resuming.py": "tf.numpy_function"}
 
 
 def imported(tree):
@@ -58,8 +58,8 @@ def test_a_part_imports_only_what_it_may(part):
         tops = {module.removeprefix("keras_collators.").split(".")[0] for module in modules}
         assert not tops - allowed, path
         used = modules + [ast.unparse(n) for n in ast.walk(tree) if isinstance(n, ast.Attribute)]
-        forbidden = set(FORBIDDEN) - {ALLOWED_IN.get(path.relative_to(ROOT).as_posix())}
-        assert not [name for name in used for word in forbidden if word in name], path
+        used = set(used) - {ALLOWED_IN.get(path.relative_to(ROOT).as_posix())}
+        assert not [name for name in used for word in FORBIDDEN if word in name], path
 
 
 def test_every_part_has_a_rule():

@@ -3,6 +3,7 @@
 from keras_collators.layers.answer_extractor import AnswerExtractor
 from keras_collators.layers.causal_lm_collator import CausalLMCollator
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.fill_in_the_middle import FillInTheMiddle
 from keras_collators.layers.flattening_collator import FlatteningCollator
 from keras_collators.layers.masked_lm_collator import MaskedLMCollator
 from keras_collators.layers.multiple_choice_collator import MultipleChoiceCollator
@@ -23,6 +24,7 @@ __all__ = [
     "AnswerExtractor",
     "CausalLMCollator",
     "Collator",
+    "FillInTheMiddle",
     "FlatteningCollator",
     "MaskedLMCollator",
     "MultipleChoiceCollator",

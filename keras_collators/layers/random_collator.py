@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
@@ -39,11 +38,7 @@ class RandomCollator(Collator):
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Any, *extra: Any, **kwargs: Any) -> Any:
-        seed = kwargs.get("seed")
-        # Keras refuses a list such as `[step, 0]`, which mixes tensors and numbers.
-        if isinstance(seed, list | tuple) and any(map(tf.is_tensor, seed)):
-            kwargs["seed"] = tf.stack([tf.cast(part, tf.int64) for part in seed])
-        return super().__call__(inputs, *extra, **kwargs)
+        return super().__call__(inputs, *extra, **seeds.with_one_tensor(kwargs))
 
     def _bound(self, hook: Callable[..., Outputs], padded: bool) -> Hook:
         def run(batch: Batch, seed: tf.Tensor | None) -> Outputs:
@@ -53,15 +48,4 @@ class RandomCollator(Collator):
         return run
 
     def _seed_for_call(self, training: bool | None, seed: Any) -> tf.Tensor | None:
-        if training is not None and not training:
-            return None
-        if seed is None:
-            return self._seeds.next()
-        if not tf.is_tensor(seed):
-            seed = tf.constant(np.asarray(seed))
-        if not seed.dtype.is_integer or not seed.shape.is_compatible_with([2]):
-            raise ValueError(
-                f"{type(self).__name__}: the `seed` of a call is two integers, such as [run, "
-                f"step], not {seed.dtype.name} of shape {seed.shape}."
-            )
-        return tf.cast(tf.ensure_shape(seed, [2]), tf.int64)
+        return self._seeds.for_call(training, seed)

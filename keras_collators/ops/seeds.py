@@ -3,7 +3,9 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 _PHILOX = 1
@@ -24,6 +26,21 @@ class SeedSeries(tf.Module):
                     seed, self._started = 0, False
             self.state = tf.Variable(tf.stack([0, 0, tf.cast(seed, tf.int64)]), trainable=False)
 
+    def for_call(self, training: bool | None, seed: Any) -> tf.Tensor | None:
+        """The call's own seed, or else the next of the series. None in inference."""
+        if training is not None and not training:
+            return None
+        if seed is None:
+            return self.next()
+        if not tf.is_tensor(seed):
+            seed = tf.constant(np.asarray(seed))
+        if not seed.dtype.is_integer or not seed.shape.is_compatible_with([2]):
+            raise ValueError(
+                f"{self._owner}: the `seed` of a call is two integers, such as [run, "
+                f"step], not {seed.dtype.name} of shape {seed.shape}."
+            )
+        return tf.cast(tf.ensure_shape(seed, [2]), tf.int64)
+
     def next(self) -> tf.Tensor:
         if not self._started:
             raise needs_seed(self._owner)
@@ -36,6 +53,14 @@ class SeedSeries(tf.Module):
         context = tf.distribute.get_replica_context()
         replica = 0 if context is None else context.replica_id_in_sync_group
         return tf.stack([state[2], state[0] + tf.cast(replica, tf.int64) * 2**48])
+
+
+def with_one_tensor(options: dict[str, Any]) -> dict[str, Any]:
+    """A call's options. Keras refuses a seed such as `[step, 0]`, of tensors and numbers."""
+    seed = options.get("seed")
+    if isinstance(seed, list | tuple) and any(map(tf.is_tensor, seed)):
+        return {**options, "seed": tf.stack([tf.cast(part, tf.int64) for part in seed])}
+    return options
 
 
 def needs_seed(owner: str) -> ValueError:

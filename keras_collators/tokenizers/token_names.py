@@ -13,6 +13,13 @@ USUAL = {
     "eos_token": ("[SEP]", "</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
 }
 T5_SENTINELS = 100
+# What comes before the prefix, the suffix and the middle: StarCoder's, Qwen's and Gemma's,
+# Code Llama's, and DeepSeek's.
+_FILL_IN_THE_MIDDLE = (
+    ("<fim_prefix>", "<|fim_prefix|>", "▁<PRE>", "<PRE>", "<｜fim▁begin｜>"),
+    ("<fim_suffix>", "<|fim_suffix|>", "▁<SUF>", "<SUF>", "<｜fim▁hole｜>"),
+    ("<fim_middle>", "<|fim_middle|>", "▁<MID>", "<MID>", "<｜fim▁end｜>"),
+)
 
 
 def choose_ends(
@@ -39,3 +46,8 @@ def sentinel_ids(pieces: Mapping[str, int]) -> list[int]:
     while (name := f"{prefix}<extra_id_{len(ids)}>") in pieces:
         ids.append(pieces[name])
     return ids
+
+
+def fim_ids(pieces: Mapping[str, int]) -> list[int | None]:
+    """The sentinels before a prefix, a suffix and a middle, where the vocabulary names them."""
+    return [next((pieces[n] for n in names if n in pieces), None) for names in _FILL_IN_THE_MIDDLE]

@@ -4,9 +4,8 @@ import datetime
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import keras
-
 from keras_collators.arguments import Arguments
+from keras_collators.tokenizers import adoption
 from keras_collators.tokenizers.chat import rendering
 from keras_collators.tokenizers.chat.sandbox import MAX_TEMPLATE_CHARACTERS
 from keras_collators.tokenizers.tokenizer import Tokenizer
@@ -18,20 +17,7 @@ _MAX_ROLES = 8
 
 def to_tokenizer(tokenizer: Any) -> Tokenizer:
     """Ours, finding the special tokens that the template writes."""
-    if hasattr(tokenizer, "backend_tokenizer"):
-        named = {k: str(v) for k, v in tokenizer.special_tokens_map.items() if k.endswith("_token")}
-        roles = ("pad_token", "mask_token", "bos_token", "eos_token")
-        return Tokenizer(
-            tokenizer.backend_tokenizer.to_str(),
-            chat_template=tokenizer.chat_template,
-            special_tokens_map=named,
-            **{role: named.get(role) for role in roles},
-        )
-    if not isinstance(tokenizer, Tokenizer):
-        wanted = "a kc.Tokenizer, or transformers' fast one, or KerasHub's"
-        fix = "Load one with kc.Tokenizer.from_pretrained."
-        _CHECK.instance("tokenizer", tokenizer, keras.layers.Layer, wanted, fix)
-        tokenizer = Tokenizer.from_keras_hub(tokenizer)
+    tokenizer = adoption.to_tokenizer(_CHECK, tokenizer)
     if tokenizer.split_special_tokens:
         return Tokenizer.from_config(tokenizer.get_config() | {"split_special_tokens": False})
     return tokenizer

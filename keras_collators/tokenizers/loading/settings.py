@@ -88,16 +88,16 @@ def apply(definition: JsonObject, settings: JsonObject, added: JsonObject) -> No
         if step.kind == "RobertaProcessing" and "trim_offsets" in settings.fields:
             step.fields["trim_offsets"] = settings.get("trim_offsets", bool, True)
     if (add := settings.get("add_prefix_space", bool, None)) is not None:
-        _set_prefix_space(definition, definitions.prepend_scheme(settings, add))
+        set_prefix_space(definition, definitions.prepend_scheme(settings, add))
 
 
-def _set_prefix_space(definition: JsonObject, scheme: str) -> None:
+def set_prefix_space(definition: JsonObject, scheme: str) -> None:
     """Byte-level BPE, Metaspace and Llama 2's Prepend each have their own way to add that space."""
     add = scheme != "never"
     normalizers = definition.steps("normalizer", "normalizers")
     splitters = definition.steps("pre_tokenizer", "pretokenizers")
-    steps = [s for s in normalizers + splitters if s.kind in ("Prepend", "ByteLevel", "Metaspace")]
-    if add == any(map(_adds_space, steps)):
+    steps = _space_steps(definition)
+    if add == adds_prefix_space(definition):
         return
     if not steps and not any(step.kind in _DROP_SPACES for step in splitters):
         JsonObject("setting add_prefix_space=True", {}).raise_unsupported("for this tokenizer")
@@ -111,6 +111,16 @@ def _set_prefix_space(definition: JsonObject, scheme: str) -> None:
             step.fields["prepend_scheme"] = scheme
         if step.kind == "Strip" and not add:
             step.fields["start"] = 0
+
+
+def adds_prefix_space(definition: JsonObject) -> bool:
+    return any(map(_adds_space, _space_steps(definition)))
+
+
+def _space_steps(definition: JsonObject) -> list[JsonObject]:
+    steps = definition.steps("normalizer", "normalizers")
+    steps += definition.steps("pre_tokenizer", "pretokenizers")
+    return [step for step in steps if step.kind in ("Prepend", "ByteLevel", "Metaspace")]
 
 
 def _adds_space(step: JsonObject) -> bool:

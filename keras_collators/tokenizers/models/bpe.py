@@ -3,7 +3,6 @@
 tensorflow-text's only BPE kernel holds a resource, which would block iterator checkpoints.
 """
 
-import itertools
 import reprlib
 
 import numpy as np
@@ -19,6 +18,7 @@ from keras_collators.tokenizers.text.lookup import Table, fingerprints
 
 _NONE = -1
 _MAX_TRIAL_WORK = 2**25  # the sum of squared lengths of the pieces that are merged on loading
+_TRIAL_BATCH = 2**17  # letters
 _OWN_GROUPS, _SHARED_GROUPS = 384, 512
 
 
@@ -53,7 +53,7 @@ class BytePairs:
             self._joints = _Joints(pieces, rules, self._fuse_unknown and not self._byte_ids)
         # Most words of a text are one piece, and skip the merging.
         whole = np.flatnonzero(lengths) if ignore_merges else whole
-        keys = fingerprints(tf.constant([pieces[index] for index in whole], tf.string))
+        keys = fingerprints(tf.constant([pieces[index] for index in whole.tolist()], tf.string))
         self._whole_words = Table(keys, whole, _NONE)
 
     def _try_pieces(
@@ -65,13 +65,17 @@ class BytePairs:
         """
         tried = np.argsort(lengths, kind="stable")
         tried = tried[(np.cumsum(lengths[tried] ** 2) <= _MAX_TRIAL_WORK) & (lengths[tried] > 0)]
-        chars, splits = texts.decode(tf.constant([pieces[index] for index in tried], tf.string))
-        ids, _, splits = self._symbols(chars, splits)
-        merged, used = Merges(rules, lengths, cautious=True).observe(ids, splits)
-        splits = merged.splits.numpy()
-        alone = np.flatnonzero(np.diff(splits) == 1)
-        whole = tried[alone][merged.ids.numpy()[splits[alone]] == tried[alone]]
-        return whole, used | ~np.isin(rules[:, 2], tried)
+        merges, useful = Merges(rules, lengths, cautious=True), ~np.isin(rules[:, 2], tried)
+        whole = []
+        for batch in np.array_split(tried, lengths[tried].sum() // _TRIAL_BATCH + 1):
+            words = tf.constant([pieces[index] for index in batch.tolist()], tf.string)
+            ids, _, splits = self._symbols(*texts.decode(words))
+            merged, used = merges.observe(ids, splits)
+            useful |= used
+            ids, splits = merged.ids.numpy(), merged.splits.numpy()
+            alone = np.flatnonzero(np.diff(splits) == 1)
+            whole.append(batch[alone][ids[splits[alone]] == batch[alone]])
+        return np.concatenate(whole), useful
 
     def __call__(self, chars: tf.Tensor, splits: tf.Tensor) -> models.Pieces:
         if self._joints is None:
@@ -120,8 +124,8 @@ class _Joints:
     """
 
     def __init__(self, pieces: list[str], rules: np.ndarray, join_unknown: bool) -> None:
-        pairs = [(ord(pieces[a][-1]), ord(pieces[b][0])) for a, b in rules[:, :2].tolist()]
-        joints = np.array(pairs, np.int64).reshape(-1, 2)
+        firsts, lasts = (np.array([ord(p[end]) if p else 0 for p in pieces]) for end in (0, -1))
+        joints = np.stack([lasts[rules[:, 0]], firsts[rules[:, 1]]], 1)
         letters, counts = np.unique(joints, return_counts=True)
         numbers = np.arange(1, len(letters) + 1)
         groups = np.where(numbers < _OWN_GROUPS, numbers, _OWN_GROUPS + numbers % _SHARED_GROUPS)
@@ -155,18 +159,18 @@ def _read_byte_ids(model: JsonObject, vocabulary: dict[str, int]) -> list[int]:
 
 def _read_merges(model: JsonObject, vocabulary: dict[str, int]) -> np.ndarray:
     """The left, right and merged id of each rule, by rank."""
-
-    def pieces_of(merge: object) -> tuple[str, str, str]:
-        match merge.split(" ") if isinstance(merge, str) else merge:
-            case [str(left), str(right)] if left and right:
-                return left, right, left + right
-        return model.raise_invalid(f"needs two pieces in each merge, and has {reprlib.repr(merge)}")
-
-    pieces = itertools.chain.from_iterable(map(pieces_of, model.get("merges", list)))
-    try:
-        rules = np.fromiter(map(vocabulary.__getitem__, pieces), np.int64).reshape(-1, 3)
-    except KeyError as error:
-        models.id_of(model, vocabulary, error.args[0])
+    ids: list[int] = []
+    for merge in model.get("merges", list):
+        try:
+            left, right = merge if type(merge) is list else merge.split(" ")
+            ids += vocabulary[left], vocabulary[right], vocabulary[left + right]
+        except KeyError as error:
+            models.id_of(model, vocabulary, error.args[0])
+        except (AttributeError, TypeError, ValueError):
+            left = right = ""
+        if not (left and right):
+            model.raise_invalid(f"needs two pieces in each merge, and has {reprlib.repr(merge)}")
+    rules = np.array(ids, np.int64).reshape(-1, 3)
     # A repeated rule has the rank of its last mention.
     _, last = np.unique((rules[:, 0] * MAX_PIECES + rules[:, 1])[::-1], return_index=True)
     return rules[np.sort(len(rules) - 1 - last)]

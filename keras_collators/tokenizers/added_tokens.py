@@ -87,7 +87,12 @@ class Matcher:
             kept = indexing.positions(~self._stays_text(text, numbers, starts, ends, stays))
             numbers, starts, ends = (tf.gather(of, kept) for of in (numbers, starts, ends))
         if self._lstrip.any() or self._rstrip.any():
-            starts, ends = self._take_spaces(text, numbers, starts, ends)
+            bare = starts, ends
+            starts, ends = tf.cond(
+                tf.reduce_any(tf.gather(self._lstrip | self._rstrip, numbers)),
+                lambda: self._take_spaces(text, numbers, *bare),
+                lambda: bare,
+            )
         markers = texts.FIRST_ADDED + tf.gather(self._ids, numbers)
         spans = text.spans_of(starts, ends - 1)
         if self._trimmer:

@@ -1,7 +1,5 @@
 """The steps that a tokenizer.json declares, from strings to ids."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
@@ -14,11 +12,9 @@ from keras_collators.tokenizers.models.wordpiece import WordPiece
 from keras_collators.tokenizers.normalizers import steps as normalizers
 from keras_collators.tokenizers.pre_tokenizers import steps as pre_tokenizers
 from keras_collators.tokenizers.processors.template import Template, Tokens
-from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text import byte_letters, indexing
 from keras_collators.tokenizers.text import stream as texts
 from keras_collators.tokenizers.text.trimming import Trimmer
-
-_MODELS: dict[str, Any] = {"WordPiece": WordPiece, "BPE": BytePairs, "Unigram": Unigram}
 
 
 class Pipeline:
@@ -29,7 +25,7 @@ class Pipeline:
         splitters = definition.steps("pre_tokenizer", "pretokenizers")
         self._pre_tokenizers = pre_tokenizers.build(splitters)
         self._splitter_kinds = {step.kind for step in splitters}
-        self.model = _build_model(definition.child("model"))
+        self.model = _build_model(definition.child("model"), "ByteLevel" in self._splitter_kinds)
         self.added = added_tokens.read(definition)
         self.decoder = definition.fields.get("decoder")
         self.vocabulary = _with_added(definition, self.model.vocabulary, self.added)
@@ -78,10 +74,13 @@ class Pipeline:
         text = text._replace(word_starts=text.stretch_starts)
         for step in self._pre_tokenizers:
             text = step(text)
+        spelled = byte_letters.spell(text) if "ByteLevel" in self._splitter_kinds else text
+        # BPE spells the few words that it must merge by itself, so only offsets need all the rest.
+        text = text if isinstance(self.model, BytePairs) else spelled
         words = texts.splits_at(text.word_starts)
         # The model makes what it likes of a marker, and `_resolve_markers` then corrects it.
         pieces = self.model(tf.where(text.markers, ord("a"), text.chars), words)
-        return self._resolve_markers(text, words, pieces)
+        return self._resolve_markers(text, words, pieces, self._offsets(spelled, pieces))
 
     def encode_words(self, words: tf.Tensor, splits: tf.Tensor) -> Tokens:
         """Each word is a text of its own, so offsets count from the word's start."""
@@ -90,7 +89,9 @@ class Pipeline:
         word_ids = indexing.repeat(numbers, indexing.lengths_of(tokens.splits))
         return tokens._replace(word_ids=word_ids, splits=tf.gather(tokens.splits, splits))
 
-    def _resolve_markers(self, text: texts.Text, words: tf.Tensor, pieces: models.Pieces) -> Tokens:
+    def _resolve_markers(
+        self, text: texts.Text, words: tf.Tensor, pieces: models.Pieces, offsets: tf.Tensor
+    ) -> Tokens:
         """Gives an added token its id, and ends a row at each row end."""
         heads = tf.gather(text.chars, words[:-1])
         marked = indexing.positions(heads >= texts.ROW_END)
@@ -116,27 +117,31 @@ class Pipeline:
             first_words, indexing.lengths_of(splits)
         )
         added_spans = tf.gather(text.spans, tf.gather(words, added_words))
-        offsets = merged(self._offsets(text, words, pieces, word_of), added_spans)
+        offsets = merged(offsets, added_spans)
         return Tokens(ids, word_ids, offsets, splits)
 
-    def _offsets(
-        self, text: texts.Text, words: tf.Tensor, pieces: models.Pieces, word_of: tf.Tensor
-    ) -> tf.Tensor:
+    def _offsets(self, text: texts.Text, pieces: models.Pieces) -> tf.Tensor:
         covered = indexing.splits_of(pieces.lengths)
-        first = covered[:-1] + tf.gather(words - tf.gather(covered, pieces.splits), word_of)
+        gaps = indexing.positions(text.word_starts) - tf.gather(covered, pieces.splits[:-1])
+        first = covered[:-1] + indexing.repeat(gaps, indexing.lengths_of(pieces.splits))
         last = first + tf.maximum(pieces.lengths - 1, 0)
         spans = text.spans_of(first, last)
         return self._trimmer.of_pieces(spans, pieces.ids, self.pieces) if self._trimmer else spans
 
 
-def _build_model(model: JsonObject) -> Any:
+def _build_model(model: JsonObject, byte_level: bool) -> WordPiece | BytePairs | Unigram:
     # Older files leave the type out.
     implied = "Unigram" if isinstance(model.fields.get("vocab"), list) else "WordPiece"
     kind = model.get("type", str, "BPE" if "merges" in model.fields else implied)
     model.name = f"model {kind[:60]}"
-    if kind not in _MODELS:
-        model.raise_unsupported()
-    return _MODELS[kind](model)
+    match kind:
+        case "WordPiece":
+            return WordPiece(model)
+        case "BPE":
+            return BytePairs(model, byte_level)
+        case "Unigram":
+            return Unigram(model)
+    return model.raise_unsupported()
 
 
 def _with_added(

@@ -11,13 +11,13 @@ from keras_collators.tokenizers.normalizers import replace
 from keras_collators.tokenizers.pre_tokenizers import steps as pre_tokenizers
 from keras_collators.tokenizers.text import indexing
 from keras_collators.tokenizers.text import stream as texts
+from keras_collators.tokenizers.text.byte_letters import bytes_of
 
 # From tokens, and whether each is the first of its row, to new tokens.
 Rewrite = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 _MAX_GROWTH = 16
 _MAX_STRIPPED = 1000
-_BYTE_OF = {chr(letter): byte for byte, letter in enumerate(pre_tokenizers.BYTE_LETTERS)}
 _CLEANUP = [
     *((" " + end, end) for end in ".?!,"),
     (" ' ", "'"),
@@ -41,7 +41,7 @@ class Decoder:
             )
         spelled: Sequence[str | bytes] = pieces
         if steps and steps[0].kind == "ByteLevel":
-            spelled = [p if i in added else _from_letters(p) for i, p in enumerate(pieces)]
+            spelled = [p if i in added else bytes_of(p) or p for i, p in enumerate(pieces)]
             steps[0] = JsonObject(steps[0].name, {"type": "Fuse"})
         built = [_build(step) for step in steps] or [_spaced]
 
@@ -121,9 +121,3 @@ def _strip(step: JsonObject) -> Rewrite:
 
 def _swap(tokens: tf.Tensor, old: str, new: str) -> tf.Tensor:
     return tf.strings.regex_replace(tokens, texts.literal(old), new)
-
-
-def _from_letters(piece: str) -> bytes:
-    if _BYTE_OF.keys() >= set(piece):
-        return bytes(map(_BYTE_OF.__getitem__, piece))
-    return piece.encode()

@@ -8,7 +8,7 @@ import reprlib
 from keras_collators.tokenizers.loading import definitions
 from keras_collators.tokenizers.loading.definitions import Fields
 from keras_collators.tokenizers.loading.json_object import MAX_PIECE_LENGTH, MAX_PIECES, JsonObject
-from keras_collators.tokenizers.pre_tokenizers.steps import BYTE_LETTERS
+from keras_collators.tokenizers.text.byte_letters import BYTE_LETTERS
 
 LLAMA_3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

@@ -12,7 +12,7 @@ from keras_collators.tokenizers.loading.json_object import MAX_PIECES, JsonObjec
 from keras_collators.tokenizers.models import base as models
 from keras_collators.tokenizers.models.long_runs import LongRuns
 from keras_collators.tokenizers.models.merges import Merges
-from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text import byte_letters, indexing
 from keras_collators.tokenizers.text import stream as texts
 from keras_collators.tokenizers.text.lookup import Table, fingerprints
 
@@ -23,7 +23,10 @@ _OWN_GROUPS, _SHARED_GROUPS = 384, 512
 
 
 class BytePairs:
-    def __init__(self, model: JsonObject) -> None:
+    """With `byte_level` it takes plain text, and its pieces cover bytes."""
+
+    def __init__(self, model: JsonObject, byte_level: bool) -> None:
+        self._byte_level = byte_level
         model.forbid("dropout", "continuing_subword_prefix", "end_of_word_suffix")
         self.vocabulary = models.read_vocabulary(model, model.get("vocab", dict))
         unknown = model.get("unk_token", str, None)
@@ -48,13 +51,15 @@ class BytePairs:
         rules = rules[useful] if literal else rules
         self._merge = LongRuns(Merges(rules, lengths), pieces, self.vocabulary)
         self._joints = None
-        spaced = " " in self.vocabulary or "▁" in self.vocabulary
+        spaced = not byte_level and (" " in self.vocabulary or "▁" in self.vocabulary)
         if spaced and literal and not ignore_merges and (self._byte_ids or unknown is not None):
             self._joints = _Joints(pieces, rules, self._fuse_unknown and not self._byte_ids)
         # Most words of a text are one piece, and skip the merging.
         whole = np.flatnonzero(lengths) if ignore_merges else whole
-        keys = fingerprints(tf.constant([pieces[index] for index in whole.tolist()], tf.string))
-        self._whole_words = Table(keys, whole, _NONE)
+        spell = byte_letters.bytes_of if byte_level else str.encode
+        words = {word: index for index in whole.tolist() if (word := spell(pieces[index]))}
+        keys = fingerprints(tf.constant(list(words), tf.string))
+        self._whole_words = Table(keys, list(words.values()), _NONE)
 
     def _try_pieces(
         self, pieces: list[str], lengths: np.ndarray, rules: np.ndarray
@@ -88,7 +93,8 @@ class BytePairs:
         distinct, which = tf.unique(words)
         whole = self._whole_words(fingerprints(distinct))
         rest = indexing.positions(whole == _NONE)
-        ids, widths, splits = self._symbols(*texts.decode(tf.gather(distinct, rest)))
+        letters_of = byte_letters.of_strings if self._byte_level else texts.decode
+        ids, widths, splits = self._symbols(*letters_of(tf.gather(distinct, rest)))
         merged = self._merge(ids, splits)
         ends = tf.gather(indexing.splits_of(widths), indexing.splits_of(merged.sizes))
 
@@ -97,7 +103,8 @@ class BytePairs:
         starts = indexing.put(slots, rest, merged.splits[:-1])
         counts = indexing.put(tf.ones_like(whole), rest, indexing.lengths_of(merged.splits))
         index, splits = indexing.ranges(tf.gather(starts, which), tf.gather(counts, which))
-        lengths = [indexing.lengths_of(ends), tf.strings.length(distinct, "UTF8_CHAR")]
+        unit = "BYTE" if self._byte_level else "UTF8_CHAR"
+        lengths = [indexing.lengths_of(ends), tf.strings.length(distinct, unit)]
         ids = tf.gather(tf.concat([merged.ids, whole], 0), index)
         return models.Pieces(ids, tf.gather(tf.concat(lengths, 0), index), splits)
 
@@ -140,7 +147,7 @@ class _Joints:
     def cut(self, chars: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
         groups = texts.look_up(self._groups, chars)
         apart = tf.gather(self._apart, indexing.previous(groups, 0) * self._size + groups)
-        return texts.splits_at(indexing.put(apart, splits[:-1], tf.ones_like(splits[1:], tf.bool)))
+        return texts.splits_at(apart | indexing.flags(splits[:-1], tf.size(chars)))
 
 
 def _read_byte_ids(model: JsonObject, vocabulary: dict[str, int]) -> list[int]:

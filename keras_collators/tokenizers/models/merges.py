@@ -13,10 +13,12 @@ import tensorflow as tf
 
 from keras_collators.tokenizers.loading.json_object import MAX_PIECES
 from keras_collators.tokenizers.text import indexing
+from keras_collators.tokenizers.text import stream as texts
 from keras_collators.tokenizers.text.lookup import Table
 
-_GONE = -1
-_WHOLE = 2**12  # the shares of a piece's parts add up to at most this
+_GONE, _GAP = -1, 0  # A symbol is its id plus one, and a gap stands before each word.
+_SHARE_BITS = 12  # The shares of a piece's parts add up to at most 2**12.
+_PAIR = 2 * MAX_PIECES
 _MAX_CASCADE = 64
 _VECTOR = tf.TensorShape([None])
 
@@ -34,89 +36,98 @@ class Merges:
         self.rules, self.lengths = rules, lengths
         left, right, merged = rules.T
         self._never = len(rules)
-        self._ranks = Table(left * MAX_PIECES + right, np.arange(len(rules)), self._never)
-        self._merged = np.append(merged, _GONE)
+        self._ranks = Table((left + 1) * _PAIR + right + 1, np.arange(len(rules)), self._never)
+        self._growth = merged - left
         self.longest = _longest_containing(rules, lengths)
-        self._shares = lengths * _WHOLE // self.longest
+        self._shares = np.append(4 << _SHARE_BITS, (lengths << _SHARE_BITS) // self.longest)
 
         # A rule is late if a better one uses its piece. Its merge then sets off a cascade.
         first_use = np.full(len(lengths), self._never)
         np.minimum.at(first_use, rules[:, :2], np.arange(len(rules))[:, None])
         late = first_use[merged] < np.arange(len(rules))
-        self._radius = 2 * _WHOLE if late.any() else _WHOLE
+        self._radius_bits = _SHARE_BITS + int(late.any())
         self.in_turn = late if cautious else _cascades_collide(rules, late)
 
     def __call__(self, ids: tf.Tensor, splits: tf.Tensor) -> Merged:
-        word_of = indexing.repeat(tf.range(tf.size(splits) - 1), indexing.lengths_of(splits))
-        ids, _ = tf.while_loop(
-            lambda ids, places: tf.size(places) > 0,
-            lambda ids, places: self._round(ids, places, word_of)[:2],
-            (tf.cast(ids, tf.int64), tf.range(tf.size(ids))),
+        symbols, word_of = _lay_out(ids, splits)
+        symbols, _ = tf.while_loop(
+            lambda symbols, places: tf.size(places) > 0,
+            lambda symbols, places: self._round(symbols, places, word_of)[:2],
+            (symbols, tf.range(tf.size(symbols))),
             shape_invariants=(_VECTOR, _VECTOR),
             parallel_iterations=1,
         )
-        return _collect(ids, splits)
+        return _collect(symbols)
 
     def observe(self, ids: tf.Tensor, splits: tf.Tensor) -> tuple[Merged, np.ndarray]:
         """Merges eagerly, and also tells which rules were used."""
-        word_of = indexing.repeat(tf.range(tf.size(splits) - 1), indexing.lengths_of(splits))
-        ids, places = tf.cast(ids, tf.int64), tf.range(tf.size(ids))
-        used = np.zeros(len(self.rules), bool)
+        symbols, word_of = _lay_out(ids, splits)
+        places, used = tf.range(tf.size(symbols)), np.zeros(len(self.rules), bool)
         while len(places):
-            ids, places, ranks = self._round(ids, places, word_of)
+            symbols, places, ranks = self._round(symbols, places, word_of)
             used[ranks.numpy()] = True
-        return _collect(ids, splits), used
+        return _collect(symbols), used
 
     def _round(
-        self, ids: tf.Tensor, places: tf.Tensor, word_of: tf.Tensor
+        self, everything: tf.Tensor, places: tf.Tensor, word_of: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """`places` are where the symbols of unfinished words stand in `ids`."""
-        symbols, words = tf.gather(ids, places), tf.gather(word_of, places)
-        ranks = self._ranks(symbols * MAX_PIECES + indexing.following(symbols, 0))
-        ranks = tf.where(words == indexing.following(words, -1), ranks, self._never)
+        """`places` are where the symbols of unfinished words stand in `everything`."""
+        symbols, words = tf.gather(everything, places), tf.gather(word_of, places)
+        ranks = self._ranks(symbols * _PAIR + indexing.following(symbols, _GAP))
+        lefts = self._due(ranks, symbols)
+        rights, used = lefts + 1, tf.gather(ranks, lefts)
 
-        due = self._due(ranks, symbols, words)
-        used = tf.gather(ranks, due)
-        at = tf.gather(places, tf.concat([due, due + 1], 0))
-        merged = tf.gather(self._merged, used)
-        updates = tf.concat([merged, tf.fill(tf.shape(due), np.int64(_GONE))], 0)
-        unfinished = tf.gather(_minima(ranks, words), words) < self._never
-        unfinished = indexing.put(unfinished, due + 1, tf.zeros_like(due, tf.bool))
-        places = tf.gather(places, indexing.positions(unfinished))
-        return indexing.put(ids, at, updates), places, used
+        at = tf.gather(places, tf.concat([lefts, rights], 0))
+        changes = tf.concat([tf.gather(self._growth, used), _GONE - tf.gather(symbols, rights)], 0)
+        everything += indexing.scatter(at, changes, tf.size(everything))
+        unfinished = tf.cast(_minima(ranks, words) < self._never, tf.int32)
+        taken = indexing.scatter(rights, tf.ones_like(rights), tf.size(places))
+        places = tf.gather(places, indexing.positions(tf.gather(unfinished, words) - taken))
+        return everything, places, used
 
-    def _due(self, ranks: tf.Tensor, symbols: tf.Tensor, words: tf.Tensor) -> tf.Tensor:
+    def _due(self, ranks: tf.Tensor, symbols: tf.Tensor) -> tf.Tensor:
         """The pairs that have the best rank as far around them as any piece could reach.
 
         No earlier merge can take their symbols. Distance is counted in shares: a symbol's length
         over that of the longest piece that it can become part of. A cascade doubles the radius.
         """
         distance = tf.cumsum(tf.gather(self._shares, symbols))
-        blocks = 2 * words + tf.cast(distance // self._radius, tf.int32)
-        order = ranks
-        if self.in_turn.any():
-            turns = tf.where(
-                tf.gather(np.append(self.in_turn, False), ranks), tf.range(tf.size(ranks)), 0
-            )
-            order = tf.cast(ranks, tf.int64) * 2**31 + tf.cast(turns, tf.int64)
-        best, worst = _minima(order, blocks), order.dtype.max
-        around = tf.minimum(indexing.previous(best, worst), indexing.following(best, worst))
-        safe = (ranks < self._never) & (order == tf.gather(tf.minimum(best, around), blocks))
-        at = indexing.positions(safe)
+        blocks = tf.bitwise.right_shift(distance, self._radius_bits)
+        order, worst = ranks, self._never - 1
+        if self.in_turn.any():  # Of such pairs with one rank, the leftmost is best.
+            in_turn = tf.gather(np.append(self.in_turn, 0).astype(np.int64), ranks)
+            turns = in_turn * tf.range(tf.size(ranks, tf.int64))
+            order, worst = tf.cast(ranks, tf.int64) * 2**31 + turns, self._never * 2**31 - 1
+        best = tf.pad(tf.minimum(_minima(order, blocks), worst), [[1, 1]], constant_values=worst)
+        best = tf.minimum(tf.minimum(best[:-2], best[2:]), best[1:-1])
+        at = indexing.positions(order == tf.gather(best, blocks))
+
         # In a run such as "aaaaa", every other pair merges, counting from the run's start.
-        run_starts = indexing.positions(order != indexing.previous(order, -1))
-        starts = tf.gather(run_starts, indexing.search(run_starts, at, side="right") - 1)
-        return tf.gather(at, indexing.positions(tf.gather(safe, starts) & ((at - starts) % 2 == 0)))
+        opens = tf.minimum(at - indexing.previous(at, -2) - 1, 1)
+        starts = tf.gather(tf.gather(at, indexing.positions(opens)), tf.cumsum(opens) - 1)
+        whole = tf.gather(ranks, starts - 1) != tf.gather(ranks, starts)
+        return tf.gather(at, indexing.positions(whole & ((at - starts) % 2 == 0)))
 
 
-def _collect(ids: tf.Tensor, splits: tf.Tensor) -> Merged:
-    starts = indexing.positions(tf.concat([ids != _GONE, [True]], 0))
-    kept = tf.cast(tf.gather(ids, starts[:-1]), tf.int32)
-    return Merged(kept, indexing.lengths_of(starts), indexing.search(starts, splits))
+def _lay_out(ids: tf.Tensor, splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The symbols, and the word of each: ids [[5, 6], [7]] give [0, 6, 7, 0, 8]."""
+    count = tf.size(splits) - 1
+    word_of = indexing.repeat(tf.range(count), indexing.lengths_of(splits) + 1)
+    at, _ = indexing.ranges(splits[:-1] + tf.range(1, count + 1), indexing.lengths_of(splits))
+    return indexing.scatter(at, tf.cast(ids, tf.int64) + 1, tf.size(word_of)), word_of
+
+
+def _collect(symbols: tf.Tensor) -> Merged:
+    starts = indexing.positions(tf.pad(symbols - _GONE, [[0, 1]], constant_values=1))
+    symbols = tf.cast(tf.gather(symbols, starts[:-1]), tf.int32)
+    pieces, gaps = indexing.positions(symbols), texts.splits_at(symbols == _GAP)
+    sizes = tf.gather(indexing.lengths_of(starts), pieces)
+    return Merged(tf.gather(symbols, pieces) - 1, sizes, gaps - tf.range(tf.size(gaps)))
 
 
 def _minima(values: tf.Tensor, sorted_groups: tf.Tensor) -> tf.Tensor:
-    return tf.math.unsorted_segment_min(values, sorted_groups, sorted_groups[-1] + 1)
+    count = sorted_groups[-1] + 1
+    return tf.raw_ops.UnsortedSegmentMin(data=values, segment_ids=sorted_groups, num_segments=count)
 
 
 def _longest_containing(rules: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -71,7 +71,8 @@ class Pattern:
             keys = tf.gather(self._symbols.reshape(-1), keys)
         parts = texts.encode(keys, texts.splits_at(part_starts))
         fenced = tf.strings.regex_replace(parts, self._regex, _FENCE + rb"\0" + _FENCE)
-        fences = indexing.positions(tf.io.decode_raw(tf.strings.reduce_join(fenced), tf.int8) < 0)
+        fenced = tf.io.decode_raw(tf.strings.reduce_join(fenced), tf.uint8)
+        fences = indexing.positions(tf.bitwise.right_shift(fenced, 7))
         starts, ends = tf.unstack(tf.reshape(fences - tf.range(tf.size(fences)), [-1, 2]), axis=1)
         return starts, ends
 

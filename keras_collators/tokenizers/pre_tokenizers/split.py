@@ -42,14 +42,13 @@ def cut(
     Isolated  a - - b     Contiguous  a -- b     MergedWithPrevious  a- - b
     Removed   a b                                MergedWithNext      a - -b
     """
-    # Most matches end where the next one starts.
-    ends = tf.gather(ends, indexing.positions(ends != indexing.following(starts, -1)))
-    matched = indexing.flags(starts, tf.size(text.chars))
-    edges = text.word_starts | matched | indexing.flags(ends, tf.size(text.chars))
+    size = tf.size(text.chars)
+    edges = text.word_starts | indexing.flags(tf.concat([starts, ends], 0), size)
     if behavior == "Isolated":
         return text._replace(word_starts=edges)
 
     parts = texts.splits_at(edges)
+    matched = indexing.flags(starts, size)
     delimiter = tf.gather(~matched & ~text.markers if invert else matched, parts[:-1])
     if behavior == "Removed":
         text, kept = text._replace(word_starts=edges), indexing.positions(~delimiter)

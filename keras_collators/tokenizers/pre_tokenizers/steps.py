@@ -11,12 +11,6 @@ from keras_collators.tokenizers.text import unicode_classes as classes
 from keras_collators.tokenizers.text.stream import Step
 
 _OTHER, _LETTER, _NUMBER, _ALONE, _SPACE = range(5)
-_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
-_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
-# The letter that byte-level BPE spells each byte with.
-BYTE_LETTERS = [
-    byte if byte in _PRINTABLE else 256 + _UNPRINTABLE.index(byte) for byte in range(256)
-]
 
 
 def build(components: list[JsonObject]) -> list[Step]:
@@ -108,6 +102,7 @@ def _prefix_words(text: texts.Text, mark: str, only_first: bool = False) -> text
 
 
 def _byte_level(component: JsonObject) -> Step:
+    """Only cuts. The pipeline spells the bytes, as late as it can."""
     add_prefix_space = component.get("add_prefix_space", bool)
     use_regex = component.get("use_regex", bool, True)
     table = texts.kinds_table(
@@ -119,10 +114,7 @@ def _byte_level(component: JsonObject) -> Step:
             text = _prefix_words(text, " ")
         if use_regex:
             text = text._replace(word_starts=_gpt2_word_starts(text, table))
-        wide = indexing.positions((text.chars >= 0x80) & ~text.markers)
-        text = text.splice(wide, tf.ones_like(wide), *texts.utf8_bytes(tf.gather(text.chars, wide)))
-        letters = texts.look_up(np.array(BYTE_LETTERS, np.int32), text.chars)
-        return text._replace(chars=tf.where(text.markers, text.chars, letters))
+        return text
 
     return byte_level
 

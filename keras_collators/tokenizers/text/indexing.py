@@ -48,9 +48,14 @@ def search(ascending: tf.Tensor, values: tf.Tensor, side: str = "left") -> tf.Te
     return tf.reshape(found, [-1])
 
 
+def scatter(at: tf.Tensor, values: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """`size` zeros with `values` added `at` these positions. It is far faster than `put`."""
+    return tf.raw_ops.UnsortedSegmentSum(data=values, segment_ids=at, num_segments=size)
+
+
 def flags(at: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     """`size` flags that are true `at` these positions: the inverse of `positions`."""
-    return tf.math.unsorted_segment_sum(tf.ones_like(at), at, size) > 0
+    return tf.cast(scatter(at, tf.ones_like(at), size), tf.bool)
 
 
 def put(values: tf.Tensor, at: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,6 @@
-"""Compares our features with those of `tokenizers`. As a command, on every line of some files:
+"""Compares our features with those of `tokenizers`. As a command, on the texts of some files:
 
-python -m tests.tokenizers.parity FILE... [--model gpt2]
+python -m tests.tokenizers.parity FILE... --model gpt2 --model "DeepSeek V3" --model tokenizer.json
 """
 
 import argparse
@@ -9,7 +9,11 @@ import itertools
 import json
 from pathlib import Path
 
-from tests.tokenizers import hub
+import numpy as np
+import tokenizers
+
+import keras_collators as kc
+from tests.tokenizers import hub, layouts, samples
 
 EVERY_FEATURE = dict.fromkeys(
     [
@@ -20,6 +24,13 @@ EVERY_FEATURE = dict.fromkeys(
     ],
     True,
 )
+_ATTRIBUTES = {
+    "input_ids": "ids",
+    "token_type_ids": "type_ids",
+    "special_tokens_mask": "special_tokens_mask",
+    "word_ids": "word_ids",
+    "offset_mapping": "offsets",
+}
 
 
 def features_of(encoding):
@@ -40,12 +51,28 @@ def rows_of(features):
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
+def _all_equal(features, encodings):
+    """The quick way to the usual answer."""
+    sizes = list(map(len, encodings))
+    if features["input_ids"].row_lengths().numpy().tolist() != sizes:
+        return False
+    for name, rows in features.items():
+        values = itertools.chain.from_iterable(getattr(e, _ATTRIBUTES[name]) for e in encodings)
+        if name == "offset_mapping":
+            values = itertools.chain.from_iterable(values)
+        if name == "word_ids":
+            values = (-1 if word is None else word for word in values)
+        if not np.array_equal(np.fromiter(values, int), rows.values.numpy().ravel()):
+            return False
+    return True
+
+
 def differences(ours, peer, texts):
     """For each feature that differs anywhere, the texts on which it does."""
-    found = {}
-    for text, row, encoding in zip(
-        texts, rows_of(ours(texts)), peer.encode_batch(texts), strict=True
-    ):
+    found, features, encodings = {}, ours(texts), peer.encode_batch(texts)
+    if _all_equal(features, encodings):
+        return found
+    for text, row, encoding in zip(texts, rows_of(features), encodings, strict=True):
         expected = features_of(encoding)
         for name, values in row.items():
             if values != expected[name]:
@@ -62,29 +89,46 @@ def _strings_in(value):
 
 
 def _texts_of(path):
-    """The distinct lines as they stand, and the strings inside JSON lines."""
-    lines = path.read_bytes().decode().split("\n")
+    """The strings inside JSON, source code as a whole, and the lines of anything else."""
+    text = path.read_bytes().decode()
+    if path.suffix == ".json":
+        return list(_strings_in(json.loads(text)))
     if path.suffix == ".jsonl":
-        lines += [text for line in lines if line for text in _strings_in(json.loads(line))]
-    return list(dict.fromkeys(lines))
+        return list(_strings_in([json.loads(line) for line in text.split("\n") if line]))
+    return [text] if path.suffix == ".py" else text.split("\n")
+
+
+def _definition(model):
+    if model in layouts.NAMES:
+        return layouts.definition(model)
+    return hub.fresh_peer(model).to_str() if model in hub.NAMES else Path(model).read_text("utf-8")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--model", choices=hub.NAMES, action="append")
+    parser.add_argument("files", nargs="*", type=Path)
+    parser.add_argument("--model", action="append", help="a test's model or layout, or a file")
     args = parser.parse_args()
     gc.disable()  # It would scan millions of short-lived lists, and none is in a cycle.
+    groups = {
+        "of files": list(dict.fromkeys(text for path in args.files for text in _texts_of(path))),
+        "at random": samples.random_texts(5000, 0) + samples.dense_texts(5000, 0),
+    }
     for model in args.model or hub.NAMES:
-        ours = hub.ours(model, **EVERY_FEATURE)
-        for path in args.files:
-            texts, found = _texts_of(path), {}
-            for start in range(0, len(texts), 1024):
-                batch = texts[start : start + 1024]
-                for name, differing in differences(ours, hub.peer(model), batch).items():
+        definition = _definition(model)
+        ours = kc.Tokenizer(definition, return_word_ids=True, return_offsets_mapping=True)
+        peer = tokenizers.Tokenizer.from_str(definition)
+        peer.no_padding()
+        peer.no_truncation()
+        for group, texts in groups.items():
+            found = {}
+            for start in range(0, len(texts), 2048):
+                for name, differing in differences(ours, peer, texts[start : start + 2048]).items():
                     found.setdefault(name, []).extend(differing)
             counts = {name: (len(of), min(of, key=len)[:200]) for name, of in found.items()}
-            print(model, path, f"{len(texts)} texts:", counts or "all equal", flush=True)
+            print(model, f"{len(texts)} texts {group}:", counts or "all equal", flush=True)
+        del ours, peer
+        gc.collect()
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ AT_THE_TOP = {
     "inspection": {*ABOVE, "training"},
     "export": {*ABOVE, "training"},
     "testing": {*ABOVE, "export"},
+    "check": {"ops", "inspection"},
     "compat": {*BASICS, "tokenizers", "layers"},
     "__init__": {*ABOVE, "training", "inspection", "export", "testing"},
 }

@@ -1,0 +1,95 @@
+"""Every layer on ids, set up to compile. A new one joins with a row.
+
+The device check, the exported StableHLO programs and the long-context benchmark all run these.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_collators import layers, training
+from keras_collators.inspection.samples import Sample, Setup
+
+_LEFT = {"padding_side": "left", "truncation_side": "left"}
+_BERT_INPUTS = ("token_ids", "padding_mask", "mask_positions")
+_PACKED_INPUTS = ("token_ids", "document_ids", "position_ids")
+
+
+def _packing(s: Sample, **options: Any) -> layers.Collator:
+    return layers.PackingCollator(s.spec, max_length=s.width, num_rows=s.height, **options)
+
+
+def _flattening(s: Sample, **options: Any) -> layers.Collator:
+    sizes = {"max_tokens": s.height * s.width, "max_documents": s.documents.shape[0]}
+    return layers.FlatteningCollator(s.spec, **sizes, **options)
+
+
+def _with_mask(batch: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    return {**batch, "mask": training.document_attention_mask(batch["document_ids"])}
+
+
+SETUPS: dict[str, Callable[[Sample], Setup]] = {
+    "padding": lambda s: Setup(
+        [layers.PaddingCollator(s.spec, return_position_ids=True, **s.fixed)], s.text
+    ),
+    "masked_lm": lambda s: Setup([layers.MaskedLMCollator(s.spec, **s.fixed)], s.text),
+    "whole_words": lambda s: Setup(
+        [layers.MaskedLMCollator(s.spec, whole_word_mask=True, max_predictions=20, **s.fixed)],
+        s.text,
+    ),
+    "causal_lm": lambda s: Setup(
+        [layers.CausalLMCollator(s.spec, **_LEFT, **s.fixed)], s.answers(s.rows)
+    ),
+    "token_labels": lambda s: Setup(
+        [layers.TokenClassificationCollator(s.spec, **s.fixed)], s.words()
+    ),
+    "seq2seq": lambda s: Setup(
+        [layers.Seq2SeqCollator(s.spec, decoder_start_token_id=0, **s.fixed)],
+        {**s.text, "labels": s.others},
+    ),
+    "multiple_choice": lambda s: Setup(
+        [layers.MultipleChoiceCollator(s.spec, num_choices=2, **s.fixed)],
+        {"input_ids": tf.stack([s.rows, s.others], axis=1)},
+    ),
+    "sentence_order": lambda s: Setup(
+        [layers.SentenceOrderCollator(s.spec, **s.fixed)],
+        {"first_ids": s.rows, "second_ids": s.others},
+    ),
+    "permutation_lm": lambda s: Setup(
+        [layers.PermutationLMCollator(s.spec, **s.fixed)], s.text, square=True
+    ),
+    "span_corruption": lambda s: Setup(
+        [layers.SpanCorruptionCollator(s.spec, sentinel_start_id=s.spec.vocab_size - 1, **s.fixed)],
+        s.text,
+    ),
+    "preference": lambda s: Setup(
+        [layers.PreferenceCollator(s.spec, **_LEFT, **s.fixed)],
+        {"prompt_ids": s.rows, "chosen_ids": s.others, "rejected_ids": s.others[::-1, 1:]},
+    ),
+    "flattening": lambda s: Setup(
+        [_flattening(s, return_flash_attn_kwargs=True)], {"input_ids": s.documents}
+    ),
+    "flattening_on_eos": lambda s: Setup(
+        [_flattening(s, split_on="eos", return_offsets=True)],
+        {"input_ids": s.documents.values[tf.newaxis]},
+    ),
+    "packing_best_fit": lambda s: Setup([_packing(s)], s.answers(s.documents)),
+    "packing_wrap": lambda s: Setup([_packing(s, strategy="wrap")], s.answers(s.documents)),
+    "packing_with_mask": lambda s: Setup([_packing(s), _with_mask], s.text, square=True),
+    "strip_tokens": lambda s: Setup(
+        [layers.StripTokens(s.spec.special_token_ids)], s.text, static=False
+    ),
+    "fit_format_mask_positions": lambda s: Setup(
+        [layers.MaskedLMCollator(s.spec, **s.fixed), training.FitFormat("masked_lm", _BERT_INPUTS)],
+        s.text,
+    ),
+    "fit_format_packed": lambda s: Setup(
+        [_packing(s), training.FitFormat("causal_lm", _PACKED_INPUTS)], s.text
+    ),
+}
+
+
+def named(only: str = "") -> list[str]:
+    """The set-ups that have one of these comma-separated parts in their name."""
+    return [name for name in SETUPS if any(part.strip() in name for part in only.split(","))]

@@ -73,7 +73,8 @@ def on_ids(samples: list[Sample], only: str) -> Iterator[tuple[str, str, list[Ca
 
 def on_text(widths: list[int], options: Options) -> Iterator[tuple[str, str, list[Call]]]:
     """The layers on strings, which can't compile, on one text of about each width in tokens."""
-    names = list(filter(options.wants, ("tokenizer", "detokenizer", "chat_tokenizer")))
+    every = ("tokenizer", "detokenizer", "chat_tokenizer", "fill_in_the_middle", "answer_extractor")
+    names = list(filter(options.wants, every))
     if not names:
         return
     tokenizer, prose = kc.Tokenizer.from_pretrained(options.tokenizer), " ".join(options.lines())
@@ -86,14 +87,28 @@ def on_text(widths: list[int], options: Options) -> Iterator[tuple[str, str, lis
         fields = {"role": [roles], "content": [turns]}
         return {"messages": {name: tf.ragged.constant(field) for name, field in fields.items()}}
 
+    def scored(text: str) -> dict[str, Any]:
+        ids = tokenizer.encode([text]).to_tensor()
+        ends = tf.range(1, ids.shape[1] + 1)[tf.newaxis]
+        logits = dict.fromkeys(("start_logits", "end_logits"), tf.cast(ids, tf.float32))
+        masks = dict.fromkeys(("attention_mask", "context_mask"), tf.ones_like(ids))
+        offsets = tf.stack([ends - 1, ends], axis=2)
+        return {"context": tf.constant([text]), "offset_mapping": offsets, **logits, **masks}
+
+    sentinels = {"prefix_token_id": 3, "suffix_token_id": 4, "middle_token_id": 5}
     cases: dict[str, Callable[[], tuple[Any, Callable[[str], Any]]]] = {
         "tokenizer": lambda: (tokenizer, lambda text: tf.constant([text])),
         "detokenizer": lambda: (kc.Detokenizer(tokenizer), lambda text: tokenizer.encode([text])),
         "chat_tokenizer": lambda: (kc.ChatTokenizer(tokenizer, chat_template=CHATML), chat),
+        "fill_in_the_middle": lambda: (
+            kc.FillInTheMiddle(tokenizer, rate=1, seed=0, **sentinels),
+            lambda text: tf.constant([text]),
+        ),
+        "answer_extractor": lambda: (kc.AnswerExtractor(), scored),
     }
     for name in names:
         layer, make_input = cases[name]()
-        function = tf.function(layer, autograph=False, reduce_retracing=True)
+        function = tf.function(lambda inputs, layer=layer: layer(inputs), autograph=False)
         yield name, "plain", [functools.partial(function, make_input(text)) for text in texts]
 
 

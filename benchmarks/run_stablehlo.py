@@ -14,6 +14,14 @@ import jax.extend
 import numpy as np
 
 
+def same(found: np.ndarray, wanted: np.ndarray) -> bool:
+    """Integers must be equal. Floats may differ in the digits that a device's softmax rounds."""
+    if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
+        return False
+    is_float = wanted.dtype.kind == "f"
+    return np.allclose(found, wanted, 1e-4, 0) if is_float else np.array_equal(found, wanted)
+
+
 def check(path: Path, calls: int) -> tuple[list[str], float, float]:
     """The outputs that differ, the seconds to compile, and the median seconds of a call."""
     device, stored = jax.devices()[0], dict(np.load(path))
@@ -28,7 +36,7 @@ def check(path: Path, calls: int) -> tuple[list[str], float, float]:
     different = [
         name.removeprefix("expected/")
         for (name, wanted), output in zip(expected.items(), outputs, strict=True)
-        if output.dtype != wanted.dtype or not np.array_equal(output, wanted)
+        if not same(output, wanted)
     ]
     seconds = []
     for _ in range(calls):

@@ -55,12 +55,16 @@ def compare(setup: Setup, pad_id: int, device: str, calls: int) -> Result:
             found = compiled(*inputs)
             tf.test.experimental.sync_devices()  # A call returns before the device has finished.
             seconds.append(time.perf_counter() - start)
-    different = [
-        name
-        for name, wanted in expected.items()
-        if found[name].dtype != wanted.dtype or not np.array_equal(found[name], wanted)
-    ]
+    different = [name for name, wanted in expected.items() if not _same(found[name], wanted)]
     return Result(different, seconds[0], statistics.median(seconds[1:]))
+
+
+def _same(found: tf.Tensor, wanted: tf.Tensor) -> bool:
+    """Integers must be equal. Floats may differ in the digits that a device's softmax rounds."""
+    if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
+        return False
+    is_float = wanted.dtype.is_floating
+    return np.allclose(found, wanted, 1e-4, 0) if is_float else np.array_equal(found, wanted)
 
 
 def _arguments(argv: list[str] | None) -> argparse.Namespace:

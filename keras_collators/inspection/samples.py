@@ -86,6 +86,20 @@ class Sample:
         word_ids, labels = tf.ragged.range(lengths) // 2, tf.ragged.range((lengths + 1) // 2) % 9
         return {**self.text, "word_ids": word_ids, "word_labels": labels}
 
+    def questions(self) -> dict[str, Feature]:
+        """The rows as four tokens of question and a context, whose tokens take two characters."""
+        lengths = tf.cast(self.rows.row_lengths(), tf.int32)
+        place = tf.ragged.range(lengths)
+        offsets = place.with_values(tf.stack([2 * place.values, 2 * place.values + 2], axis=1))
+        marks = {"offset_mapping": offsets, "sequence_ids": tf.cast(place >= 4, tf.int32)}
+        answer = {"answer_start": 2 * lengths - 8, "answer_end": 2 * lengths - 2}
+        return {**self.text, **marks, **answer}
+
+    def logits(self, classes: int) -> tf.Tensor:
+        """`[height, width, classes]` whole numbers, so that no rounding changes the highest."""
+        scores = self.rows.to_tensor()[..., tf.newaxis] + tf.range(classes)
+        return tf.cast(scores % classes, tf.float32)
+
 
 @dataclasses.dataclass(frozen=True)
 class Setup:

@@ -63,6 +63,13 @@ SETUPS: dict[str, Callable[[Sample], Setup]] = {
         [layers.SpanCorruptionCollator(s.spec, sentinel_start_id=s.spec.vocab_size - 1, **s.fixed)],
         s.text,
     ),
+    "question_answering": lambda s: Setup(
+        [layers.QuestionAnsweringCollator(s.spec, **s.fixed)], s.questions()
+    ),
+    "tokens_to_words": lambda s: Setup(
+        [layers.TokensToWords(max_words=s.width)],
+        {"word_ids": s.words()["word_ids"].to_tensor(-1), "logits": s.logits(5)},
+    ),
     "preference": lambda s: Setup(
         [layers.PreferenceCollator(s.spec, **_LEFT, **s.fixed)],
         {"prompt_ids": s.rows, "chosen_ids": s.others, "rejected_ids": s.others[::-1, 1:]},

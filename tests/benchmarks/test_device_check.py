@@ -9,6 +9,8 @@ import pytest
 
 from benchmarks import export_stablehlo
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_TENSORFLOW = """
 import runpy, sys
 sys.modules["tensorflow"] = sys.modules["keras_collators"] = None
@@ -19,7 +21,9 @@ runpy.run_path("benchmarks/run_stablehlo.py", run_name="__main__")
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stablehlo")
-    export_stablehlo.main([str(folder), "--batch-size", "4", "--width", "40"])
+    size = [str(folder), "--batch-size", "4", "--width", "40"]
+    export_stablehlo.main([*size, "--form", "dense"])
+    export_stablehlo.main([*size, "--form", "ragged", "--only", "masked_lm,flattening,choice"])
     return folder
 
 

@@ -25,7 +25,7 @@ class DataCollatorForLanguageModeling(DataCollator):
     tokenizer: object
     mlm: bool = True
     whole_word_mask: bool = False
-    mlm_probability: float | None = 0.15
+    mlm_probability: float = 0.15
     mask_replace_prob: float = 0.8
     random_replace_prob: float = 0.1
     pad_to_multiple_of: int | None = None

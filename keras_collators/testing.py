@@ -83,7 +83,8 @@ def _modes(layer: Collator, inputs: dict[str, Any]) -> Iterator[tuple[str, Calla
         return call(inputs, keras.saving.deserialize_keras_object(config))
 
     def model() -> keras.Model:
-        symbolic = tf.nest.map_structure(_symbolic, specs)
+        flat, paths = structs.flatten(specs)
+        symbolic = structs.nest({name: _symbolic(name, spec) for name, spec in flat.items()}, paths)
         return keras.Model(symbolic, call(symbolic))
 
     def from_keras_file() -> Any:
@@ -117,10 +118,10 @@ def _any_size(feature: Any) -> tf.TypeSpec:
     return tf.TensorSpec(shape, feature.dtype)
 
 
-def _symbolic(spec: tf.TypeSpec) -> keras.KerasTensor:
+def _symbolic(name: str, spec: tf.TypeSpec) -> keras.KerasTensor:
     if isinstance(spec, tf.TensorSpec):
-        return keras.Input(spec.shape[1:], dtype=spec.dtype.name)
+        return keras.Input(spec.shape[1:], dtype=spec.dtype.name, name=name)
     rows = keras.KerasTensor(
-        spec.shape.as_list(), spec.dtype.name, ragged=True, ragged_rank=spec.ragged_rank
+        spec.shape.as_list(), spec.dtype.name, ragged=True, ragged_rank=spec.ragged_rank, name=name
     )
-    return keras.Input(tensor=rows)
+    return keras.Input(tensor=rows, name=name)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
+import keras
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
@@ -149,7 +150,7 @@ class Collator(TensorLayer):
 
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), "tokenizer": self.spec.get_config()}
-        if type(self).__init__.__module__.startswith("keras_collators."):
+        if options.is_built_in(type(self)):
             kept = {name: getattr(self, name) for name in options.names(type(self))}
             dicts = {name: dict(v) for name, v in kept.items() if isinstance(v, Mapping)}
             return {**config, **kept, **dicts}
@@ -164,7 +165,13 @@ class Collator(TensorLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        arguments = {name: value for name, value in config.items() if name != "tokenizer"}
+        # A subclass may take arrays or layers, which Keras has stored as configs.
+        own = () if options.is_built_in(cls) else {*options.names(cls)} - {*options.names(Collator)}
+        arguments = {
+            name: keras.saving.deserialize_keras_object(value) if name in own else value
+            for name, value in config.items()
+            if name != "tokenizer"
+        }
         return cls(TokenizerSpec.from_config(config.get("tokenizer", {})), **arguments)
 
     def _bound(self, hook: Callable[..., Outputs], padded: bool) -> Hook:

@@ -93,6 +93,8 @@ class FlatteningCollator(Collator):
         padder = self._padder()
         if batch.role("loss_weights") == "example" and batch.role("labels") in (None, "token"):
             joining.spread(batch, "loss_weights", padder.reader)
+        if self.separator_id is not None:
+            joining.warn_of_tags(padder.reader.owner, batch)
         ragged = batch.tokens
         if self.max_length:
             padder.refuse_cuts(rows.lengths(batch["input_ids"]))

@@ -20,12 +20,24 @@ def are_next_token(batch: Batch) -> bool:
 
 def labels_before_cut(batch: Batch, layout: Layout, bos_id: int | None) -> rows.Rows:
     """Labels without the answers that a cut on the left will leave with no prompt."""
-    cuts_left = layout.max_length and layout.truncation_side == "left"
-    if not (cuts_left and prompts.are_marked(batch.tokens) and are_next_token(batch)):
+    if not layout.max_length or layout.truncation_side != "left":
         return {}
-    if batch.role("labels") not in (None, "token"):
+    per_token = batch.role("labels") in (None, "token")
+    if not (per_token and prompts.are_marked(batch.tokens) and are_next_token(batch)):
         return {}
     return {"labels": prompts.labels_after_left_cut(batch.tokens, layout.max_length, bos_id)}
+
+
+def warn_of_tags(owner: str, batch: Batch) -> None:
+    """Labels that no layer has vouched for are taken for next tokens, which tags plainly aren't."""
+    if batch.role("labels") == "token" and are_next_token(batch):
+        place = tf.zeros([1, 1], tf.int32)
+        first, ids = (rows.take(batch[name], place, -1) for name in ("labels", "input_ids"))
+        checks.warn(
+            tf.reduce_any((first >= 0) & tf.not_equal(first, ids)),
+            f"{owner} drops each document's first label, as next-token labels need, but these "
+            "`labels` are not the ids. If they are tags, pass separator_id=None.",
+        )
 
 
 def spread(batch: Batch, name: str, reader: Reader) -> None:

@@ -77,8 +77,8 @@ class MultipleChoiceCollator(Collator):
         batch.update({name: reader.dense(name, feature) for name, feature in batch.items()})
         for name, value in padded.items():
             grouped = padding.pad_right(choices.with_values(value), count, reader.fill(name, value))
-            role = "position" if roles.role_of(name, padded) == "position" else "token"
-            batch.put(name, grouped, Reading(role))
+            points = roles.role_of(name, padded) == "position"
+            batch.put(name, grouped, Reading("position" if points else "token"))
         return structs.nest(batch.settled(), paths)
 
     def _as_choices(self, name: str, feature: Feature, choices: tf.RaggedTensor) -> tf.RaggedTensor:

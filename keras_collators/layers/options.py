@@ -41,6 +41,11 @@ def given(cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[s
     }
 
 
+def is_built_in(cls: type) -> bool:
+    """Whether the constructor is one of ours, which keep each argument as an attribute."""
+    return inspect.getattr_static(cls, "__init__").__module__.startswith("keras_collators.")
+
+
 def takes_any_keyword(cls: type) -> bool:
     return inspect.getfullargspec(inspect.getattr_static(cls, "__init__")).varkw is not None
 

@@ -102,8 +102,10 @@ class PackingCollator(Collator):
         for name in batch.having("example"):
             if name == "loss_weights" or name in structs.inherit(self.pad_values, batch.paths):
                 joining.spread(batch, name, reader)
-        next_token = joining.are_next_token(batch) and self.separator_id is not None
-        ragged = self._fit_documents(batch, next_token)
+        drops_first = joining.are_next_token(batch) and self.separator_id is not None
+        if drops_first:
+            joining.warn_of_tags(reader.owner, batch)
+        ragged = self._fit_documents(batch, drops_first)
         pieces, grid = self._plan(ragged["input_ids"])
         tokens = {
             name: grid.move(feature.values, reader.fill(name, feature))
@@ -124,23 +126,23 @@ class PackingCollator(Collator):
             name: tf.cast(v, tokens["input_ids"].dtype) for name, v in marks.items()
         }
         if not joining.are_next_token(batch):
-            return {
-                **outputs,
-                "labels": labels.only(real > 0, tokens["labels"], self.pad_value("labels")),
-            }
-        if not next_token:
-            return {**outputs, "labels": labels.causal(tokens, real > 0)}
-        targets = (
-            positions if "attention_mask" not in tokens else positions * real
-        ) > self.position_ids_start
-        if prompts.are_marked(ragged):
-            orphans = self._orphans(ragged, pieces, grid, targets)
-            targets &= ~orphans
-            outputs[table.ORPHANED] = tf.reduce_any(orphans, axis=1)
-        outputs["labels"] = labels.causal(tokens, targets)
-        if self.separator_id != labels.IGNORED:
-            first = (real > 0) & tf.equal(places, 0)
-            outputs["labels"] = labels.only(~first, outputs["labels"], self.separator_id)
+            outputs["labels"] = labels.only(
+                real > 0, tokens["labels"], int(self.pad_value("labels"))
+            )
+        elif self.separator_id is None:
+            outputs["labels"] = labels.causal(tokens, real > 0)
+        else:
+            targets = positions > self.position_ids_start
+            if "attention_mask" in tokens:
+                targets &= real > 0
+            if prompts.are_marked(ragged):
+                orphans = self._orphans(ragged, pieces, grid, targets)
+                targets &= ~orphans
+                outputs[table.ORPHANED] = tf.reduce_any(orphans, axis=1)
+            outputs["labels"] = labels.causal(tokens, targets)
+            if self.separator_id != labels.IGNORED:
+                later = tf.equal(real, 0) | (places > 0)
+                outputs["labels"] = labels.only(later, outputs["labels"], self.separator_id)
         return outputs
 
     def _refuse_unpackable(self, batch: Batch) -> None:
@@ -189,10 +191,10 @@ class PackingCollator(Collator):
         width = self._layout.width(0)
         return pieces, packing.Grid(pieces, self.num_rows or height, width, most_tokens)
 
-    def _fit_documents(self, batch: Batch, next_token: bool) -> rows.Rows:
+    def _fit_documents(self, batch: Batch, drops_first: bool) -> rows.Rows:
         ragged = batch.tokens
         if self.overlong == "truncate":
-            if next_token:
+            if drops_first:
                 ragged |= joining.labels_before_cut(batch, self._layout, self.spec.bos_token_id)
             return rows.cut(ragged, self.max_length, self.truncation_side)
         if self.overlong == "error":

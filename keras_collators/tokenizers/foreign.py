@@ -90,19 +90,22 @@ def _from_keras_hub(tokenizer: Any) -> dict[str, Any]:
     if "Byte" in kinds or "UnicodeCodepoint" in kinds:
         return {"vocab_size": tokenizer.vocabulary_size() or _UNICODE_SIZE, "pad_token_id": 0}
     pieces = keras_hub_pieces(tokenizer)
-    special = {*tokenizer.special_token_ids, *_unnamed_special_ids(tokenizer, pieces)}
+    # A piece that merges make is text, whatever it looks like: Qwen has "<unk>" and "<s>".
+    made = {merge.replace(" ", "") for merge in getattr(tokenizer, "merges", ())}
+    tags = {piece: index for piece, index in pieces.items() if piece not in made}
+    special = {*tokenizer.special_token_ids, *_unnamed_special_ids(tokenizer, tags)}
 
     def role(name: str, *attributes: str) -> int | None:
         own = [getattr(tokenizer, f"{attribute}_token_id", None) for attribute in attributes]
         # A model's class that says "no start token" is believed. A base class says nothing.
         silent = not any(hasattr(tokenizer, f"{attribute}_token_id") for attribute in attributes)
-        usual = [pieces.get(piece) for piece in token_names.USUAL[name]] * silent
+        usual = [tags.get(piece) for piece in token_names.USUAL[name]] * silent
         return next((index for index in own + usual if index is not None), None)
 
     eos_id = role("eos_token", "sep", "end", "eos")
     return {
         "vocab_size": max(tokenizer.vocabulary_size(), max(pieces.values()) + 1),
-        "pad_token_id": _pad_id(tokenizer, pieces, eos_id),
+        "pad_token_id": _pad_id(tokenizer, pieces, tags, eos_id),
         "mask_token_id": role("mask_token", "mask"),
         # KerasHub calls T5's EOS its start token, though no text starts with it.
         "bos_token_id": None if "T5" in kinds else role("bos_token", "cls", "start", "bos"),
@@ -140,12 +143,14 @@ def _unnamed_special_ids(tokenizer: Any, pieces: Mapping[str, int]) -> list[int]
     return [pieces[name] for name in names if name in pieces]
 
 
-def _pad_id(tokenizer: Any, pieces: Mapping[str, int], eos_id: int | None) -> int | None:
+def _pad_id(
+    tokenizer: Any, pieces: Mapping[str, int], tags: Mapping[str, int], eos_id: int | None
+) -> int | None:
     """KerasHub gives GPT-2 and others the pad id 0, which is an ordinary token. They get EOS."""
     own = getattr(tokenizer, "pad_token_id", None)
     if own is not None and (own in tokenizer.special_token_ids or own not in pieces.values()):
         return own
-    usual = (pieces[name] for name in token_names.USUAL["pad_token"] if name in pieces)
+    usual = (tags[name] for name in token_names.USUAL["pad_token"] if name in tags)
     return next(usual, None if own is None else eos_id)
 
 

@@ -109,6 +109,12 @@ def test_the_ids_that_keras_hub_does_not_name():
     assert theirs("Qwen3").token_to_id("<|im_start|>") in spec("Qwen3").special_token_ids
 
 
+def test_a_merged_piece_that_looks_special_is_text():
+    pieces = {piece: i for i, piece in enumerate(["!", "<", "unk>", "<unk>", "<|endoftext|>"])}
+    spec = kc.TokenizerSpec.from_tokenizer(keras_hub.models.QwenTokenizer(pieces, ["< unk>"]))
+    assert spec.special_token_ids == (4,)
+
+
 def test_tokenizers_without_pieces():
     read = kc.TokenizerSpec.from_tokenizer
     assert read(keras_hub.tokenizers.ByteTokenizer()) == kc.TokenizerSpec(256, 0)

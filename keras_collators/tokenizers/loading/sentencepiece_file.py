@@ -57,6 +57,7 @@ def convert(name: str, content: bytes, settings: JsonObject, added: JsonObject) 
     metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never"}
     byte_fallback = proto.trainer_spec.byte_fallback
     unknown = next(piece for piece, _, kind in pieces if kind == _UNKNOWN)
+    model: Fields
     if is_bpe:
         model = {"type": "BPE", "vocab": vocabulary, "merges": _merges(file, pieces)}
         model |= {"unk_token": unknown, "fuse_unk": True}

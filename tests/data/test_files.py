@@ -63,6 +63,7 @@ WRITTEN = {
     "mac.csv": "\r" + as_csv(ROWS, lineterminator="\r", quoting=csv.QUOTE_ALL).rstrip("\r"),
     "joined.csv": as_csv(ROWS[:9]) + "\n \n\ufeff" + as_csv(ROWS[9:]),
     "pandas.tsv": as_csv(ROWS, delimiter="\t"),
+    "commas.tsv": as_csv(ROWS),
     "a.parquet": as_parquet(ROWS),
 }
 
@@ -130,10 +131,21 @@ def test_quotation_marks_in_a_published_tsv_are_text(write):
     assert read(path, header=["a", "n"]) == [{"a": cell, "n": n} for n, cell in enumerate(cells)]
 
 
+def test_spaces_after_commas_and_a_lone_column(write):
+    spaced = write('a, b\n x, y\nz, "w"\nv,  u\n', "a.csv")
+    assert [[*row.values()] for row in read(spaced)] == [[" x", "y"], ["z", "w"], ["v", " u"]]
+    assert read(write("a\nx, y\n", "a.tsv")) == [{"a": "x, y"}]
+    assert read(write("x, y\n", "b.tsv"), header=["a"]) == [{"a": "x, y"}]
+
+
+def test_a_stray_word_among_numbers_is_pointed_out(write):
+    with pytest.warns(UserWarning, match="column 'score' .* text because of 'n/a'"):
+        assert read(write("score\n" + "1\n" * 9 + "n/a", "a.csv"))[0] == {"score": "1"}
+
+
 def test_what_pyarrow_alone_would_refuse(write):
     path = write('{"a": NaN, "b": 1}\n{"a": 2.5, "b": [1]}\n', "a.jsonl")
-    with pytest.warns(UserWarning, match="column 'a' lacks"):
-        first, second = read(path, columns=["a"])
+    first, second = read(path, columns=["a"], fill_values={"a": math.nan})
     assert second == {"a": 2.5} and math.isnan(first["a"])
 
 

@@ -1,8 +1,9 @@
-"""CSV and TSV files, whose cells stay text unless a whole column is plainly numbers."""
+"""CSV and TSV files: their delimiter, quoting, header and rows."""
 
 import csv
 import io
 import re
+import warnings
 from collections.abc import Collection
 
 import pyarrow as pa
@@ -10,16 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from keras_collators.data.sources.block_files import BadRecord, BlockFile
+from keras_collators.data.sources.csv_types import TEXT_KEYS, ColumnCounts, converted
 
-# The keys under which the tokenizers take text.
-_TEXT_KEYS = ("text", "text_pair", "prompt", "completion", "chosen", "rejected", "answer_text")
-# From narrow to wide. Leading zeros, a plus sign or more digits than fit mark a code.
-_NUMBERS = {
-    pa.null(): r"^$",
-    pa.int64(): r"^ *(-?(0|[1-9]\d{0,17}))? *$",
-    pa.float64(): r"^ *(-?((0|[1-9]\d{0,14})(\.\d+)?|\.\d+)([eE][-+]\d+)?)? *$",
-}
-_TYPES = [*_NUMBERS, pa.string()]
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 _END = rb"(?:\r\n?+|\n)"
 
@@ -32,19 +25,26 @@ class CsvFile(BlockFile):
         usual_delimiter: str,
         quoted: bool | None,
         header: list[str] | None,
+        text_columns: Collection[str],
     ) -> None:
         self._delimiter, self._usual_delimiter = delimiter, usual_delimiter
-        self._header, self._names = header, None
-        is_tsv = (delimiter or usual_delimiter) == "\t"
-        # Published TSV files leave quotation marks unescaped; spreadsheets and pandas quote cells.
-        self._quoted = not is_tsv if quoted is None else quoted
-        self._may_be_quoted = is_tsv and quoted is None
+        self._header, self._asked_quoted = header, quoted
+        self._names: list[str] = []
+        self._counts: list[ColumnCounts] = []
         try:
             super().__init__(path)
         except _LooksQuoted:
-            self._names, self._quoted, self._may_be_quoted = None, True, False
+            self._names, self._asked_quoted = [], True
             self._scan()
-        self.keep_as_text(_TEXT_KEYS)
+        self.keep_as_text({*TEXT_KEYS, *text_columns})
+        for name, counts in zip(self._names, self._counts, strict=True):
+            if counts.is_nearly_numbers and name not in (*TEXT_KEYS, *text_columns):
+                warnings.warn(
+                    f"from_files: column '{name}' of '{path}' is nearly all numbers, but is read "
+                    f"as text because of {counts.first_text!r:.40}. Correct or empty such cells, "
+                    "or name the column in text_columns=.",
+                    stacklevel=1,
+                )
 
     def keep_as_text(self, names: Collection[str]) -> None:
         kinds = {f.name: pa.string() if f.name in names else f.type for f in self.schema}
@@ -54,7 +54,7 @@ class CsvFile(BlockFile):
         if not text:
             return None
         lines = text + b"\n" if is_all else text.removesuffix(b"\r")
-        if self._names is None:
+        if not self._names:
             return self._read_header(lines, is_all)
         end = self._records.match(lines).end()  # type: ignore[union-attr]
         if end:
@@ -79,6 +79,9 @@ class CsvFile(BlockFile):
         if not first:
             return None
         self._delimiter = self._delimiter or self._find_delimiter(first[1])
+        # Published TSV files leave quotation marks unescaped; spreadsheets and pandas quote cells.
+        self._may_be_quoted = self._asked_quoted is None and self._delimiter == "\t"
+        self._quoted = self._asked_quoted is not False and not self._may_be_quoted
         delimiter = re.escape(self._delimiter.encode())
         cell = rb"[^%b\r\n]*+" % delimiter
         if self._quoted:
@@ -92,6 +95,7 @@ class CsvFile(BlockFile):
             self._suspect_quotes(re.match(rb"%b[\t\r\n]" % _QUOTED, lines))
         self._written_names = self._header or self._cells(record[0])
         self._names = _column_names(self._written_names)
+        self._counts = [ColumnCounts() for _ in self._names]
         self.schema = pa.schema({name: pa.null() for name in self._names if name})
         full = rb"%b(?:%b%b){%d}" % (cell, delimiter, cell, len(self._names) - 1)
         self._records = re.compile(rb"(?:(?:%b%b)|[ \t%b]*+%b)*+" % (full, _END, delimiter, _END))
@@ -101,8 +105,10 @@ class CsvFile(BlockFile):
 
     def _find_delimiter(self, line: bytes) -> str:
         """The usual one, unless the first line lacks it and has another."""
-        bare = re.sub(_QUOTED, b"", line).decode(errors="replace")
-        return next((mark for mark in self._usual_delimiter + "\t;,|" if mark in bare), ",")
+        usual, bare = self._usual_delimiter, re.sub(_QUOTED, b"", line).decode(errors="replace")
+        if self._header and len(self._header) == 1:
+            return usual
+        return next((mark for mark in usual + "\t;,|" if mark in bare), usual)
 
     def _suspect_quotes(self, evidence: object) -> None:
         if evidence and self._may_be_quoted:
@@ -121,28 +127,33 @@ class CsvFile(BlockFile):
             whole_cell = rb'(?<![^\t\r\n])"[^"\t\r\n]*+""(?:[^"\t\r\n]++|"")*+"(?![^\t\r\n])'
             self._suspect_quotes(re.search(whole_cell, block))
         cells = self._texts(block)
-        kinds = {}
-        for index, name in enumerate(self._names or ()):
-            kind = _widened(self.schema.field(name).type if name else pa.null(), cells[index])
-            if name:
-                kinds[name] = kind
-            elif kind != pa.null():
+        for index, (name, counts) in enumerate(zip(self._names, self._counts, strict=True)):
+            counts.add(cells[index])
+            if not name and counts.type != pa.null():
                 raise BadRecord(
                     0,
                     f"starts rows with values in column {index + 1}, which has no name in "
                     f"{self._written_names}. Remove any title above the header, or name it.",
                 )
-        self.schema = pa.schema(kinds)
+        kinds = zip(self._names, self._counts, strict=True)
+        self.schema = pa.schema({name: counts.type for name, counts in kinds if name})
         return len(cells)
 
     def _parse(self, block: bytes, schema: pa.Schema) -> pa.Table:
         cells = self._texts(block)
         columns = {
-            name: _converted(cells[index], self.schema.field(name).type)
-            for index, name in enumerate(self._names or ())
+            name: converted(self._unspaced(cells[index], index), self.schema.field(name).type)
+            for index, name in enumerate(self._names)
             if name in schema.names
         }
         return pa.table(columns) if columns else cells.select([])
+
+    def _unspaced(self, cells: pa.ChunkedArray, index: int) -> pa.ChunkedArray:
+        """Where the header has a space after the delimiter, that space is no part of a cell."""
+        if not self._written_names[index].startswith(" "):
+            return cells
+        pattern, kept = (r'(?s)^ (?:"([^"]*)"$)?', r"\1") if self._quoted else ("^ ", "")
+        return pc.replace_substring_regex(cells, pattern, kept, max_replacements=1)
 
     def _texts(self, block: bytes) -> pa.Table:
         """The cells of a block, without blank rows or the header that joined files repeat."""
@@ -187,19 +198,3 @@ def _column_names(header: list[str]) -> list[str]:
         if names.count(name) > 1:
             raise BadRecord(0, f"names two columns {name!r}. If it is no header, give header=.")
     return names
-
-
-def _widened(kind: pa.DataType, cells: pa.ChunkedArray) -> pa.DataType:
-    for wider in _TYPES[_TYPES.index(kind) : -1]:
-        if pc.all(pc.match_substring_regex(cells, _NUMBERS[wider]), min_count=0).as_py():
-            return wider
-    return pa.string()
-
-
-def _converted(cells: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
-    if kind == pa.string():
-        return cells
-    if kind == pa.null():
-        return pa.nulls(len(cells))
-    cells = pc.utf8_trim(cells, " ")
-    return pc.if_else(pc.equal(cells, ""), None, cells).cast(kind)

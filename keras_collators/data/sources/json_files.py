@@ -83,14 +83,14 @@ class JsonFile(BlockFile):
             self.keys.update(dict.fromkeys(table.schema.names))
             self.schema = self._widened(table.schema)
             return len(table)
-        except pa.ArrowException:
+        except (pa.ArrowException, RecursionError):
             records = list(_records(block, bool(self._is_list)))
         # Python's parser says where a fault is, and lets one in an unwanted column pass.
         for start, record in records:
             self.keys.update(dict.fromkeys(record))
             try:
                 self.schema = self._widened(_read_lines(self._rewritten(record), None).schema)
-            except pa.ArrowException as error:
+            except (pa.ArrowException, RecursionError) as error:
                 raise BadRecord(
                     start,
                     f"has a value that does not fit its column ({error}). Give a column one type "
@@ -106,7 +106,7 @@ class JsonFile(BlockFile):
             return _read_lines(b"".join(self._rewritten(row) for _, row in records), self.schema)
 
     def _read(self, block: bytes, schema: pa.Schema | None) -> pa.Table:
-        if not block.startswith(b"{"):
+        if not block.startswith(b"{") or b"\nnull" in block:  # Older pyarrow makes that a row.
             raise pa.ArrowInvalid("No object")
         if not self._is_list:
             return _read_lines(block, schema)

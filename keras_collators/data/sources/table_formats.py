@@ -37,7 +37,7 @@ def open_tables(paths: Sequence[str], layout: Layout) -> tuple[list[TableFile], 
     names: dict[str, None] = {}
     for table in tables:
         if isinstance(table, CsvFile):
-            table.keep_as_text({*text, *layout.text_columns})
+            table.keep_as_text(text)
         names.update(
             table.keys if isinstance(table, JsonFile) else dict.fromkeys(table.schema.names)
         )
@@ -66,7 +66,9 @@ def _open(path: str, format: str, layout: Layout) -> TableFile:
     if format in ("json", "jsonl"):
         return JsonFile(path, layout.columns, layout.field)
     usual_delimiter = "\t" if format == "tsv" else ","
-    return CsvFile(path, layout.delimiter, usual_delimiter, layout.quoted, layout.header)
+    return CsvFile(
+        path, layout.delimiter, usual_delimiter, layout.quoted, layout.header, layout.text_columns
+    )
 
 
 def _joined_schema(tables: Sequence[TableFile], schema: pa.Schema) -> pa.Schema:

@@ -15,6 +15,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--text", type=Path, help="a text a line (default: Python's own help)")
     parser.add_argument("--documents", type=Path, help="JSON lines to pack (default: --text)")
     parser.add_argument("--tokenizer", default=defaults.tokenizer, help="a hub name or a folder")
+    parser.add_argument(
+        "--tokenizer-folders", type=Path, nargs="+", default=(), help="more tokenizers to time"
+    )
     parser.add_argument("--suite", choices=SUITES, action="append", help="default: all")
     parser.add_argument("--only", default="", help="parts of case names, separated by commas")
     parser.add_argument("--grid", action="store_true", help="every batch size, width and padding")

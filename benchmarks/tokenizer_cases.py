@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 import tensorflow as tf
 import tokenizers
@@ -16,6 +17,11 @@ MODELS = {
     "BPE, GPT-2": "openai-community/gpt2",
     "SentencePiece, T5": "google-t5/t5-small",
 }
+CURRENT_MODELS = {
+    "Split and BPE, SmolLM3 (Llama 3)": "HuggingFaceTB/SmolLM3-3B",
+    "Split and BPE, Granite": "ibm-granite/granite-4.0-350m",
+    "BPE, Whisper": "openai/whisper-tiny",
+}
 GRID_MODELS = {
     "WordPiece, multilingual BERT": "google-bert/bert-base-multilingual-cased",
     "BPE, SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -28,15 +34,24 @@ PASS_TOKENS = 1_000_000
 
 def cases(options: Options) -> Iterator[Case]:
     lines = options.lines()
-    for title, name in (MODELS | GRID_MODELS if options.grid else MODELS).items():
+    current = CURRENT_MODELS | {
+        f"folder {folder.name}": str(folder) for folder in options.tokenizer_folders
+    }
+    for title, name in (MODELS | current | (GRID_MODELS if options.grid else {})).items():
         throughput, growth = f"Tokenizer: {title}", f"Long line: {title}"
         if not options.wants(throughput) and not options.wants(growth):
             continue
         ours = kc.Tokenizer.from_pretrained(name, add_special_tokens=False)
-        peer = tokenizers.Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+        path = Path(name, "tokenizer.json")
+        path = path if path.exists() else Path(hf_hub_download(name, "tokenizer.json"))
+        peer = tokenizers.Tokenizer.from_file(str(path))
         if options.wants(throughput):
-            for batch_size in (64, 8, 512) if options.grid else (64,):
-                yield _throughput(throughput, ours, peer, lines, batch_size)
+            sizes = (64, 8, 512) if options.grid else (64, 512) if title in current else (64,)
+            for batch_size in sizes:
+                case = _throughput(throughput, ours, peer, lines, batch_size)
+                if title in current:
+                    case.at_least["encode_batch_fast"] = 2.0
+                yield case
         if options.wants(growth) and options.grid:
             yield from _growth(growth, ours, peer, " ".join(lines))
 

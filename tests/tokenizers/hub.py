@@ -21,15 +21,23 @@ NAMES = {
     "xlm-roberta": "FacebookAI/xlm-roberta-base",
     "albert": "albert/albert-base-v2",
 }
+CURRENT = {
+    "smollm3": "HuggingFaceTB/SmolLM3-3B",
+    "granite": "ibm-granite/granite-4.0-350m",
+    "whisper": "openai/whisper-tiny",
+    "modernbert": "answerdotai/ModernBERT-base",
+}
 
 
 @functools.cache
 def ours(model, **options):
-    return kc.Tokenizer.from_pretrained(NAMES[model], **options)
+    return kc.Tokenizer.from_pretrained((NAMES | CURRENT)[model], **options)
 
 
 def fresh_peer(model):
-    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(NAMES[model], "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer.from_file(
+        hf_hub_download((NAMES | CURRENT)[model], "tokenizer.json")
+    )
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer

@@ -66,7 +66,6 @@ def classes():
     clean, chinese = bert(clean_text=True), bert(handle_chinese_chars=True)
     strip_accents, strip_marks = bert(strip_accents=True), normalizers.StripAccents().normalize_str
     nfkd, lower = normalizers.NFKD().normalize_str, normalizers.Lowercase().normalize_str
-    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return {
         "WHITESPACE": ranges(gives(2, pre_tokenizers.WhitespaceSplit(), "a")),
         "UNPRINTABLE": ranges(lambda char: not clean(char), CHARACTERS),
@@ -76,8 +75,6 @@ def classes():
         "MARKS": ranges(lambda char: not strip_marks(char)),
         "COMBINING": ranges(combines),
         "DECOMPOSABLE": ranges(lambda char: nfkd(char) != char),
-        "LETTERS": ranges(gives(1, byte_level, "a")),
-        "NUMBERS": ranges(gives(1, byte_level, "1")),
         "DIGITS": ranges(gives(3, pre_tokenizers.Digits(), "a")),
         "WORD": ranges(gives(1, pre_tokenizers.Whitespace(), "a")),
         "GRAPHEME_TAIL": ranges(continues_grapheme()),

@@ -101,7 +101,9 @@ def _texts_of(path):
 def _definition(model):
     if model in layouts.NAMES:
         return layouts.definition(model)
-    return hub.fresh_peer(model).to_str() if model in hub.NAMES else Path(model).read_text("utf-8")
+    if model in hub.NAMES | hub.CURRENT:
+        return hub.fresh_peer(model).to_str()
+    return Path(model).read_text("utf-8")
 
 
 def main():

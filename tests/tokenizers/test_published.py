@@ -40,6 +40,15 @@ def test_random_unicode(model):
     assert found == {}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", hub.CURRENT)
+def test_a_current_model(model):
+    peer = hub.fresh_peer(model)
+    ours = kc.Tokenizer(peer.to_str(), **parity.EVERY_FEATURE)
+    texts = samples.TEXTS + samples.random_texts(500, model) + samples.dense_texts(500, model)
+    assert parity.differences(ours, peer, texts) == {}
+
+
 @pytest.mark.parametrize("model", ["t5", "albert"])
 def test_a_huge_word_differs_only_in_the_order_of_tied_pieces(model):
     text = "a" * 1001 + "=" * 333 + "0" * 77

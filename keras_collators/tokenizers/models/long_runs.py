@@ -14,8 +14,8 @@ import tensorflow as tf
 from keras_collators.tokenizers.models.merges import Merged, Merges
 from keras_collators.tokenizers.text import indexing
 
-_MAX_LETTERS = 32
-_MAX_PERIOD = 128
+_MAX_LETTERS = 16
+_MAX_PERIOD = 64
 
 
 class LongRuns:
@@ -29,7 +29,7 @@ class LongRuns:
         self._is_repeated = np.zeros(len(pieces), bool)
         widths = {}
         for letter in letters[:_MAX_LETTERS]:
-            width = max(n for n in range(_MAX_PERIOD) if n < 2 or letter * n in vocabulary)
+            width = max(n for n in range(_MAX_PERIOD + 1) if n < 2 or letter * n in vocabulary)
             if letter in vocabulary:
                 widths[vocabulary[letter]] = width
         for letter, (piece, enough) in _find_repeated_pieces(merges, widths).items():
@@ -80,6 +80,10 @@ def _find_repeated_pieces(merges: Merges, widths: dict[int, int]) -> dict[int, t
     for letter, width in widths.items():
         long, *others = itertools.islice(rows, width + 1)
         piece = next((a for a, b in itertools.pairwise(long) if a == b), None)
-        if piece is not None and all(piece in row for row in others):
+        if (
+            piece is not None
+            and merges.lengths[piece] <= width
+            and all(piece in row for row in others)
+        ):
             found[letter] = piece, 2 * width
     return found

@@ -46,7 +46,8 @@ class Merges:
         np.minimum.at(first_use, rules[:, :2], np.arange(len(rules))[:, None])
         late = first_use[merged] < np.arange(len(rules))
         self._radius_bits = _SHARE_BITS + int(late.any())
-        self.in_turn = late if cautious else _cascades_collide(rules, late)
+        never = np.zeros_like(late)
+        self.in_turn, self._together = (late, never) if cautious else _timing(rules, late)
 
     def __call__(self, ids: tf.Tensor, splits: tf.Tensor) -> Merged:
         symbols, word_of = _lay_out(ids, splits)
@@ -74,13 +75,19 @@ class Merges:
         """`places` are where the symbols of unfinished words stand in `everything`."""
         symbols, words = tf.gather(everything, places), tf.gather(word_of, places)
         ranks = self._ranks(symbols * _PAIR + indexing.following(symbols, _GAP))
-        lefts = self._due(ranks, symbols)
+        lefts, best = self._due(ranks, symbols), _minima(ranks, words)
+        if self._together.any():  # These wait until they are the best of their word.
+            due = tf.gather(ranks, lefts)
+            early = tf.gather(self._together, due) & (
+                due > tf.gather(best, tf.gather(words, lefts))
+            )
+            lefts = tf.gather(lefts, indexing.positions(~early))
         rights, used = lefts + 1, tf.gather(ranks, lefts)
 
         at = tf.gather(places, tf.concat([lefts, rights], 0))
         changes = tf.concat([tf.gather(self._growth, used), _GONE - tf.gather(symbols, rights)], 0)
         everything += indexing.scatter(at, changes, tf.size(everything))
-        unfinished = tf.cast(_minima(ranks, words) < self._never, tf.int32)
+        unfinished = tf.cast(best < self._never, tf.int32)
         taken = indexing.scatter(rights, tf.ones_like(rights), tf.size(places))
         places = tf.gather(places, indexing.positions(tf.gather(unfinished, words) - taken))
         return everything, places, used
@@ -140,13 +147,15 @@ def _longest_containing(rules: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return longest
 
 
-def _cascades_collide(rules: np.ndarray, late: np.ndarray) -> np.ndarray:
-    """The late rules whose occurrences must merge in turn, from the left.
+def _timing(rules: np.ndarray, late: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The late rules whose occurrences must merge in turn from the left, and all together.
 
     With ("aa", "a") ranked before ("a", "a"), the first merge in "aaaa" goes on to take a symbol of
-    the second. Cascades collide if one can take what another starts from, takes or makes.
+    the second. They go in turn whenever one cascade can take what another starts from, takes or
+    makes. But if it can only take from an occurrence to its left, that one must just not lag.
     """
-    collide, uses = np.zeros(len(rules), bool), defaultdict(list)
+    in_turn, together = np.zeros([2, len(rules)], bool)
+    uses = defaultdict(list)
     if late.any():
         # Only a piece that is late, or is made of one that is, can be in a cascade.
         involved = np.zeros(rules.max() + 1, bool)
@@ -169,6 +178,7 @@ def _cascades_collide(rules: np.ndarray, late: np.ndarray) -> np.ndarray:
                     break
                 taken[side].add(other)
                 made.append(merged)
-        contested = taken[0] & {pair[0], *made, *taken[1]} or taken[1] & {pair[1], *made}
-        collide[rank] = bool(contested) or len(made) >= _MAX_CASCADE
-    return collide
+        contested = taken[0] & {pair[0], *made, *taken[1]} or taken[1] & {*made}
+        in_turn[rank] = bool(contested) or len(made) >= _MAX_CASCADE
+        together[rank] = pair[1] in taken[1]
+    return in_turn, together

@@ -58,14 +58,14 @@ def named(name: str) -> CharSet | None:
 def _named(name: str) -> CharSet | None:
     if name not in unicode_properties.PROPERTIES:
         return None
-    parts = []
-    for item in unicode_properties.PROPERTIES[name].split():
-        if item.islower():
-            parts.append(_named(item) or ())
-        else:
-            first, _, last = item.partition("-")
-            parts.append((int(first, 16), int(last or first, 16) + 1))
-    return union(parts)
+    bounds = ([int(code, 16) for code in item.split("-")] for item in ranges(name).split())
+    return union((pair[0], pair[-1] + 1) for pair in bounds)
+
+
+def ranges(name: str) -> str:
+    """A property of the table, written as the classes of `unicode_classes` are."""
+    items = unicode_properties.PROPERTIES[name].split()
+    return " ".join(ranges(item) if item.islower() else item for item in items)
 
 
 def known(*names: str) -> CharSet:

@@ -1,5 +1,6 @@
 """Reads a pattern as Oniguruma does, in the Ruby syntax that `tokenizers` asks it for."""
 
+import functools
 import re
 
 from keras_collators.tokenizers.patterns import char_sets, tree
@@ -106,6 +107,7 @@ def _with_flags(flags: str, found: re.Match[str]) -> str:
     return "".join(set(flags + found[1]) - set(found[2] or ""))
 
 
+@functools.cache
 def _anchor(source: str) -> Assertion:
     word = ClassParser(r"\w").shorthand(in_class=False, ignore_case=False) or ()
     other = char_sets.complement(word, ANYTHING)

@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.patterns import char_sets
 from keras_collators.tokenizers.pre_tokenizers import split as delimiters
 from keras_collators.tokenizers.text import indexing
 from keras_collators.tokenizers.text import stream as texts
@@ -106,7 +107,7 @@ def _byte_level(component: JsonObject) -> Step:
     add_prefix_space = component.get("add_prefix_space", bool)
     use_regex = component.get("use_regex", bool, True)
     table = texts.kinds_table(
-        {classes.LETTERS: _LETTER, classes.NUMBERS: _NUMBER, classes.WHITESPACE: _SPACE}
+        {char_sets.ranges("l"): _LETTER, char_sets.ranges("n"): _NUMBER, classes.WHITESPACE: _SPACE}
     )
 
     def byte_level(text: texts.Text) -> texts.Text:

@@ -82,6 +82,7 @@ KEYS: dict[str, Key] = {
         "next_sentence_label mc_labels is_impossible choice_mask perm_mask target_mapping "
         "cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k",
     ),
+    "denoiser": Key("example"),
     # Question answering. `answers` is SQuAD's struct.
     "context_mask": Key("token"),
     **_keys(Key("example", -1), "answer_start answer_end answers.answer_start"),

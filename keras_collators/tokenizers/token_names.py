@@ -1,7 +1,7 @@
 """What the names of special tokens say about them, whichever library holds the vocabulary."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Token = TypeVar("Token", str, int)
 
@@ -13,6 +13,7 @@ USUAL = {
     "eos_token": ("[SEP]", "</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
 }
 T5_SENTINELS = 100
+_FULL_STOPS = (".", "Ġ.", "▁.", "。")
 # What comes before the prefix, the suffix and the middle: StarCoder's, Qwen's and Gemma's,
 # Code Llama's, and DeepSeek's.
 _FILL_IN_THE_MIDDLE = (
@@ -51,3 +52,17 @@ def sentinel_ids(pieces: Mapping[str, int]) -> list[int]:
 def fim_ids(pieces: Mapping[str, int]) -> list[int | None]:
     """The sentinels before a prefix, a suffix and a middle, where the vocabulary names them."""
     return [next((pieces[n] for n in names if n in pieces), None) for names in _FILL_IN_THE_MIDDLE]
+
+
+def full_stop_ids(tokenizer: Any) -> list[int]:
+    """The pieces that spell a full stop, with or without a space before it."""
+    if hasattr(tokenizer, "pipeline"):
+        pieces = tokenizer.pipeline.vocabulary
+    elif hasattr(tokenizer, "get_vocab"):  # transformers
+        pieces = tokenizer.get_vocab()
+    elif hasattr(tokenizer, "get_vocabulary"):  # KerasHub
+        known = set(tokenizer.get_vocabulary()).intersection(_FULL_STOPS)
+        pieces = {piece: tokenizer.token_to_id(piece) for piece in known}
+    else:
+        return []
+    return [int(pieces[piece]) for piece in _FULL_STOPS if piece in pieces]

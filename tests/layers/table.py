@@ -72,6 +72,15 @@ TABLE = {
             "answer_end": [9, 1, 3, -1],
         },
     ),
+    "prefix_lm": Row(kc.PrefixLMCollator, {**STATIC, "seed": 0}, TEXT),
+    "denoisers": Row(
+        kc.MixtureOfDenoisersCollator,
+        {**STATIC, "seed": 0, "mode_token_ids": {"R": 5, "S": [6, 7], "X": 8}},
+        TEXT,
+    ),
+    "infilling": Row(
+        kc.TextInfillingCollator, {**STATIC, "seed": 0, "sentence_end_ids": [*range(5, 30)]}, TEXT
+    ),
     "preference": Row(
         kc.PreferenceCollator,
         LEFT,

@@ -1,0 +1,68 @@
+"""What the collators share that move tokens from an encoder's input to a decoder's labels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_collators.features import table
+from keras_collators.features.batch import Batch
+from keras_collators.layers.collation import Outputs
+from keras_collators.layers.padder import Tensors
+from keras_collators.layers.random_collator import RandomCollator
+from keras_collators.ops import labels, padding, rows, selection, spans
+from keras_collators.ops.draws import Draws
+
+
+class Denoiser(RandomCollator):
+    """A subclass's `transform` says where each cell of the new rows comes from."""
+
+    writes = {"labels": "target"}
+    moves_tokens = True
+
+    def _require_padding(self) -> None:
+        self._require_token("pad")
+        if self.padding is False:
+            raise ValueError(
+                f"{type(self).__name__} shortens rows, so it can't have padding=False."
+            )
+
+    def prepare(self, batch: Batch, draws: Draws) -> Outputs:
+        for name, feature in batch.tokens.items():
+            if feature.dtype == tf.string or name in ("document_ids", "loss_weights"):
+                raise ValueError(
+                    f"{type(self).__name__} moves tokens between input and labels, and can't "
+                    f"take `{name}` along. Remove the feature."
+                )
+        return {}
+
+    def _eligible(self, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        return selection.ordinary_tokens(batch, self.spec.special_token_ids)
+
+    def _replaced(self, tokens: Mapping[str, tf.Tensor], flags: tf.Tensor, ids: Any) -> Tensors:
+        """The features with new `ids` at the `flags`. No position points at those."""
+        old = tokens["input_ids"]
+        marked = {**tokens, "input_ids": tf.where(flags, tf.cast(ids, old.dtype), old)}
+        if table.SOURCE in marked:
+            marked[table.SOURCE] = labels.only(~flags, marked[table.SOURCE], -1)
+        return marked
+
+    def _moved(self, tokens: Mapping[str, tf.Tensor], source: tf.Tensor) -> Tensors:
+        """Each feature's values at the columns `source`, and padding at -1."""
+        reader = self._padder().reader
+        return {
+            name: rows.take(rows.as_ragged(feature), source, reader.fill(name, feature))
+            for name, feature in tokens.items()
+        }
+
+    def _renumbered(self, tokens: Tensors) -> Tensors:
+        if "position_ids" not in tokens:
+            return tokens
+        positions = padding.positions(tokens["attention_mask"] > 0, self.position_ids_start)
+        return {**tokens, "position_ids": tf.cast(positions, tokens["input_ids"].dtype)}
+
+    def _labels(self, values: tf.Tensor, kept: tf.Tensor, most: Any) -> tf.Tensor:
+        """Each row's `kept` values, of which there are at most `most`, padded."""
+        width = padding.round_up(most, self.pad_to_multiple_of)
+        source = spans.close_up(kept, width, self._layout.padding_side)
+        return rows.take(rows.as_ragged(values), source, self.pad_value("labels"))

@@ -12,6 +12,7 @@ from keras_collators import layers, training
 from keras_collators.inspection.samples import Sample, Setup
 
 _LEFT = {"padding_side": "left", "truncation_side": "left"}
+_MODES = {"R": 5, "S": 6, "X": 7}
 _BERT_INPUTS = ("token_ids", "padding_mask", "mask_positions")
 _PACKED_INPUTS = ("token_ids", "document_ids", "position_ids")
 
@@ -62,6 +63,16 @@ SETUPS: dict[str, Callable[[Sample], Setup]] = {
     "span_corruption": lambda s: Setup(
         [layers.SpanCorruptionCollator(s.spec, sentinel_start_id=s.spec.vocab_size - 1, **s.fixed)],
         s.text,
+    ),
+    "prefix_lm": lambda s: Setup([layers.PrefixLMCollator(s.spec, **s.fixed)], s.text),
+    "prefix_lm_decoder_only": lambda s: Setup(
+        [layers.PrefixLMCollator(s.spec, decoder_only=True, **s.fixed)], s.text
+    ),
+    "denoisers": lambda s: Setup(
+        [layers.MixtureOfDenoisersCollator(s.spec, mode_token_ids=_MODES, **s.fixed)], s.text
+    ),
+    "infilling": lambda s: Setup(
+        [layers.TextInfillingCollator(s.spec, sentence_end_ids=range(5, 50), **s.fixed)], s.text
     ),
     "question_answering": lambda s: Setup(
         [layers.QuestionAnsweringCollator(s.spec, **s.fixed)], s.questions()

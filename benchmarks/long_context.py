@@ -3,7 +3,8 @@
     python -m benchmarks.long_context
 
 Plain kernels get ragged ids, as in tf.data, and XLA dense ones, as in a compiled step. Memory is
-the most that TensorFlow's allocator holds during a call, beyond the inputs.
+the most that TensorFlow's allocator holds during a call, beyond the inputs. It may round a block
+up to twice its size, and doesn't hold the characters of strings.
 """
 
 import os
@@ -26,8 +27,8 @@ from keras_collators.inspection import setups
 from keras_collators.inspection.samples import SEED, Sample
 from keras_collators.ops import compilation
 
-# Linear growth with this much to spare, for caches and noise. Quadratic growth is far beyond it.
-SLACK = 1.75
+# Linear growth with this much to spare, for caches and rounding. Quadratic growth needs twice this.
+SLACK = 2
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
     "{% endfor %}"

@@ -2,6 +2,7 @@
 
 from keras_collators import data, ops, testing
 from keras_collators.export import export
+from keras_collators.inspection.describe import describe
 from keras_collators.inspection.show import show
 from keras_collators.layers import (
     AnswerExtractor,
@@ -86,6 +87,7 @@ __all__ = [
     "add_reference_log_probs",
     "count_targets",
     "data",
+    "describe",
     "document_attention_mask",
     "drop_rows_without_targets",
     "export",

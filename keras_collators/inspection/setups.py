@@ -11,8 +11,8 @@ import tensorflow as tf
 from keras_collators import layers, training
 from keras_collators.inspection.samples import Sample, Setup
 
-_LEFT = {"padding_side": "left", "truncation_side": "left"}
 _MODES = {"R": 5, "S": 6, "X": 7}
+_LEFT: dict[str, Any] = {"padding_side": "left", "truncation_side": "left"}
 _BERT_INPUTS = ("token_ids", "padding_mask", "mask_positions")
 _PACKED_INPUTS = ("token_ids", "document_ids", "position_ids")
 

@@ -1,0 +1,169 @@
+"""An audit of a stream of batches."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_collators.arguments import Arguments
+from keras_collators.features.table import Role, checked_roles
+from keras_collators.inspection import cuts, evidence, flags, masks
+from keras_collators.inspection.report import Report
+from keras_collators.inspection.texts import Audited, read_vocabulary
+from keras_collators.training import targets
+from keras_collators.training.batches import Batch, Collated, to_tensors
+
+
+def describe(
+    batches: Iterable[Batch] | Batch,
+    tokenizer: Any,
+    task: str,
+    *,
+    max_batches: int = 100,
+    training: bool = True,
+    source: Iterable[Any] | None = None,
+    features: Mapping[str, Role] | None = None,
+    unk_token_id: int | None = None,
+) -> Report:
+    """Reads the first batches of a stream, measures them, and flags silent mistakes.
+
+    Args:
+        batches: A collator's outputs, before `FitFormat`: a dataset, any iterable, or one batch.
+            A masked dataset that isn't endless is read twice, to compare two epochs.
+        tokenizer: As for a collator.
+        task: One of `FitFormat`'s, which says what counts as a target.
+        max_batches: The most to read in a pass.
+        training: False for validation batches, whose masks should stay the same.
+        source: The tokenized examples that went into the collator, to count what was cut.
+        features: As for `FitFormat`.
+        unk_token_id: The unknown token, which a `TokenizerSpec` doesn't know.
+
+    Returns:
+        A report that prints as text, shows as HTML with a histogram in a notebook, and has each
+        figure as an attribute. Its `flags` map each mistake's name to what to change.
+
+    >>> spec = kc.TokenizerSpec(20, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    >>> batch = kc.CausalLMCollator(spec)([[1, 1, 5, 6, 2], [1, 7, 2]])
+    >>> report = kc.describe([batch], spec, "causal_lm")
+    >>> report.padding_share, report.targets_per_row.tolist(), list(report.flags)
+    (0.2, [4, 2], ['bos_twice'])
+    """
+    check = Arguments("describe")
+    targets.check_task("describe", task)
+    limit, training = check.integer("max_batches", max_batches), check.flag("training", training)
+    vocabulary = read_vocabulary(tokenizer, check.optional("unk_token_id", unk_token_id, 0))
+    declared = checked_roles("describe", features)
+    batches = [batches] if isinstance(batches, Mapping) else batches
+    check.instance("batches", batches, Iterable, "a dataset or another iterable of batches")
+    check.instance("source", source, Iterable | None, "a dataset or another iterable of examples")
+
+    def read(stream: Iterator[Any]) -> Iterator[Audited]:
+        for batch in itertools.islice(stream, limit):
+            if not isinstance(batch, Mapping):
+                raise TypeError(
+                    f"describe takes the dicts that a collator returns, and got a "
+                    f"{type(batch).__name__}. Pass the batches as they are before FitFormat, "
+                    "which shifts the labels and drops features that the audit needs."
+                )
+            collated = Collated("describe", to_tensors("describe", batch), declared)
+            yield Audited(collated, task, vocabulary)
+
+    tally, stream = _Tally(), iter(batches)
+    for batch in read(stream):
+        tally.add(batch)
+    if not tally.totals["batches"]:
+        raise ValueError(
+            "describe got no batch. Check the files and any filter; drop_remainder=True leaves "
+            "nothing of a dataset smaller than one batch, and an iterator can be read only once."
+        )
+    complete = tally.totals["batches"] < limit or next(stream, None) is None
+    if training and tally.totals["maskable"] and _has_epochs(batches):
+        for row in itertools.chain.from_iterable(map(masks.corruptions, read(iter(batches)))):
+            tally.repeats.add(row)
+    repeats = tally.repeats if training else masks.Repeats()
+    return tally.report(
+        task, complete, source, flags.raised(tally.found, repeats, task, vocabulary)
+    )
+
+
+def _has_epochs(batches: Iterable[Any]) -> bool:
+    """Whether a second pass is a second epoch. A list is a record of one, and nothing more."""
+    if isinstance(batches, tf.data.Dataset):
+        return bool(batches.cardinality() != tf.data.INFINITE_CARDINALITY)
+    return not isinstance(batches, Iterator | Sequence)
+
+
+class _Tally:
+    """What the batches add up to. It keeps a few numbers for each row, and no tokens."""
+
+    def __init__(self) -> None:
+        self.totals: collections.Counter[str] = collections.Counter()
+        self.found: evidence.Evidence = collections.Counter()
+        self.repeats = masks.Repeats()
+        self._lengths: list[np.ndarray] = []
+        self._targets: list[np.ndarray] = []
+        self._cuts: list[int | None] = []
+        self._shapes: set[object] = set()
+        self._widths: dict[str, int] = collections.defaultdict(int)
+        self._filled: collections.Counter[tuple[str, int]] = collections.Counter()
+
+    def add(self, batch: Audited) -> None:
+        counts, totals = batch.target_counts, self.totals
+        for key, text in batch.texts.items():
+            width, used = text.ids.shape[1], text.real.any(axis=1)
+            self._lengths.append(text.lengths)
+            self._widths[key] = max(self._widths[key], width)
+            self._filled[key, width] += int(np.count_nonzero(text.lengths == width))
+            totals.update(cells=text.ids.size, used_cells=int(used.sum()) * width)
+            if key == "input_ids" and len(text.ids) == len(counts):
+                counts = counts[used | (counts > 0)]
+        for row in masks.corruptions(batch):
+            totals.update(maskable=row.tokens, hidden=row.hidden)
+            self.repeats.add(row)
+        totals.update(batches=1, packed=int(batch.is_packed))
+        totals["knows_unknown"] = batch.vocabulary.unknown_id is not None
+        self._targets.append(counts)
+        self._cuts.append(cuts.by_features(batch))
+        self._shapes.add(batch.shapes)
+        self.found.update(evidence.gather(batch))
+        idle = int(np.count_nonzero(counts == 0))
+        self.found.update(rows=len(counts), idle_rows=idle, targets=int(counts.sum()))
+
+    def report(
+        self, task: str, complete: bool, source: Iterable[Any] | None, raised: dict[str, str]
+    ) -> Report:
+        totals, found = self.totals, self.found
+        lengths = np.concatenate([np.zeros(0, int), *self._lengths])
+        tokens = int(lengths.sum())
+        known = [count for count in self._cuts if count is not None]
+        cut = sum(known) if len(known) == len(self._cuts) else None
+        if source is not None and complete:
+            before = cuts.tokens_in(source, limit=2 * len(lengths) + 1000)
+            cut = cut if before is None or before < tokens else before - tokens
+        return Report(
+            task=task,
+            batches=totals["batches"],
+            complete=complete,
+            rows=found["rows"],
+            tokens=tokens,
+            lengths=lengths,
+            padding_share=_share(totals["cells"] - tokens, totals["cells"]) or 0.0,
+            full_rows=sum(self._filled[widest] for widest in self._widths.items()),
+            # A denoiser shortens its inputs without cutting them.
+            cut_tokens=None if task == "seq2seq" and totals["maskable"] else cut,
+            targets_per_row=np.concatenate(self._targets),
+            rows_without_targets=found["idle_rows"],
+            masking_rate=_share(totals["hidden"], totals["maskable"]),
+            same_mask_share=self.repeats.share,
+            packing_fill=_share(tokens, totals["used_cells"]) if totals["packed"] else None,
+            unknown_share=_share(found["unknown"], found["read"] * totals["knows_unknown"]),
+            distinct_shapes=len(self._shapes),
+            flags=raised,
+        )
+
+
+def _share(part: int, whole: int) -> float | None:
+    return float(part / whole) if whole else None

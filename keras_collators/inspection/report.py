@@ -1,0 +1,125 @@
+"""An audit's figures, for the terminal and for notebooks."""
+
+import dataclasses
+import html
+import textwrap
+
+import numpy as np
+
+_BARS = 32
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    """What `describe` found. A figure that doesn't apply, or can't be known, is None.
+
+    Attributes:
+        task: The task that the batches were read for.
+        batches: How many were read.
+        complete: Whether those were all.
+        rows: Their rows, without the empty ones that fill a last batch.
+        tokens: Their tokens, without padding and without a decoder's.
+        lengths: The length of each text, or in packed rows of each document.
+        padding_share: The share of cells that are padding.
+        full_rows: The texts as long as the widest batch: the ones that a collator may have cut.
+        cut_tokens: The tokens lost to cutting.
+        targets_per_row: How many targets each row adds to the loss.
+        rows_without_targets: How many rows add none.
+        masking_rate: The share of ordinary tokens that are masked, or moved into spans.
+        same_mask_share: Of the rows that came again, the share that had their mask before.
+        packing_fill: The share of a packed row's cells that hold a token.
+        unknown_share: The share of tokens that are the unknown token.
+        distinct_shapes: How many shapes the batches have. A compiled step compiles once for each.
+        flags: For each mistake that was found, its name and what to change.
+    """
+
+    task: str
+    batches: int
+    complete: bool
+    rows: int
+    tokens: int
+    lengths: np.ndarray
+    padding_share: float
+    full_rows: int
+    cut_tokens: int | None
+    targets_per_row: np.ndarray
+    rows_without_targets: int
+    masking_rate: float | None
+    same_mask_share: float | None
+    packing_fill: float | None
+    unknown_share: float | None
+    distinct_shapes: int
+    flags: dict[str, str]
+
+    def __repr__(self) -> str:
+        lines = [self._title(), *(f"  {name:17}{value}" for name, value in self._figures().items())]
+        for name, message in self.flags.items():
+            lines.append(textwrap.fill(f"! {name}: {message}", 100, subsequent_indent="  "))
+        return "\n".join(lines if self.flags else [*lines, "No flags."])
+
+    def _repr_html_(self) -> str:
+        left = 'style="text-align:left"'
+        figures = "".join(
+            f"<tr><th {left}>{name}</th><td {left}>{html.escape(value)}</td></tr>"
+            for name, value in self._figures().items()
+        )
+        flags = "".join(
+            f'<p style="background:#f5b04166;padding:4px"><b>{name}</b>: {html.escape(message)}</p>'
+            for name, message in self.flags.items()
+        )
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><b>{self._title()}</b>'
+            f"<table>{figures}</table>{self._histogram()}{flags or '<p>No flags.</p>'}</div>"
+        )
+
+    def _title(self) -> str:
+        read = f"{self.batches:,} batch{'' if self.batches == 1 else 'es'}"
+        read = read if self.complete else f"the first {read}"
+        return f"{self.task}, {read}: {self.rows:,} rows, {self.tokens:,} tokens"
+
+    def _figures(self) -> dict[str, str]:
+        cut = f"{self.cut_tokens:,}" if self.cut_tokens is not None else "not known"
+        if self.cut_tokens:
+            cut += f" ({self.cut_tokens / (self.cut_tokens + self.tokens):.1%} of the tokens)"
+        shares = {
+            "Masking rate": self.masking_rate,
+            "Masks repeated": self.same_mask_share,
+            "Packing fill": self.packing_fill,
+            "Unknown tokens": self.unknown_share,
+        }
+        return {
+            "Lengths": _spread(self.lengths),
+            "Padding": f"{self.padding_share:.1%}",
+            "Lost to cutting": f"{cut}; texts at full width: {self.full_rows:,}",
+            "Targets per row": _spread(self.targets_per_row),
+            "Rows with none": f"{self.rows_without_targets:,}",
+            **{name: f"{share:.1%}" for name, share in shares.items() if share is not None},
+            "Shapes": f"{self.distinct_shapes:,} (each is one compilation)",
+        }
+
+    def _histogram(self) -> str:
+        if not len(self.lengths):
+            return ""
+        # Whole lengths in each bar, or some bars would hold more of them than others.
+        step = -(-int(self.lengths.max()) // _BARS)
+        counts = np.bincount((self.lengths - 1) // step)
+        bars = "".join(
+            f'<div title="{index * step + 1} to {(index + 1) * step} tokens: {count:,}" style="'
+            f"flex:1;background:#5b8def;min-height:{int(count > 0)}px;"
+            f'height:{count / counts.max():.1%}"></div>'
+            for index, count in enumerate(counts)
+        )
+        return (
+            '<div style="max-width:480px;margin:8px 0">'
+            f'<div style="display:flex;align-items:flex-end;gap:1px;height:96px">{bars}</div>'
+            '<div style="display:flex;justify-content:space-between;border-top:1px solid">'
+            f"<span>1</span><span>length in tokens</span><span>{len(counts) * step:,}</span>"
+            "</div></div>"
+        )
+
+
+def _spread(values: np.ndarray) -> str:
+    if not len(values):
+        return "none"
+    low, median, high, top = np.percentile(values, [0, 50, 95, 100], method="inverted_cdf")
+    return f"{low:,.0f} to {top:,.0f}; median {median:,.0f}, 95% up to {high:,.0f}"

@@ -186,8 +186,9 @@ def test_seeded_packing_on_the_service_loses_no_row_and_masks_anew(cluster, corp
 def test_a_mixture_on_the_service_gives_each_example_once(cluster, corpus, tokenizer):
     files, lines = corpus
     sources = [kc.data.text_lines(part, tokenizer) for part in (files[:3], files[3:])]
-    mixed = served(kc.data.mix(sources, by="tokens", stop="all"), cluster)
-    assert sorted(tuple(example["input_ids"].numpy()) for example in mixed) == lines
+    mixed = kc.data.mix(sources, by="tokens", stop="all")
+    batches = served(kc.data.collate(mixed, kc.PaddingCollator(tokenizer), 8), cluster)
+    assert sorted(tuple(ids) for batch in batches for ids in batch["input_ids"].numpy()) == lines
 
 
 def test_a_killed_service_worker_repeats_nothing_once_it_is_back(cluster, corpus, tokenizer):

@@ -115,10 +115,10 @@ class CsvFile(BlockFile):
             raise _LooksQuoted
 
     def _cells(self, record: bytes) -> list[str]:
-        quoting = csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE
+        delimiter, quote = self._delimiter or self._usual_delimiter, '"' if self._quoted else None
         try:
             text = io.StringIO(record.decode(errors="replace"), newline="")
-            return next(csv.reader(text, delimiter=self._delimiter, quoting=quoting))
+            return next(csv.reader(text, delimiter=delimiter, quotechar=quote))
         except csv.Error as error:
             raise BadRecord(0, f"has other cells than expected: {error}.") from None
 

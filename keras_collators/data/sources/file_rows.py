@@ -66,7 +66,7 @@ class FileRows:
             yield from self._read_part(order[place], int(starts[place]), int(stops[place]), size)
 
     def _read_part(self, part: int, start: int, stop: int, size: int) -> Iterator[pa.RecordBatch]:
-        index = np.searchsorted(self._first_parts, part, side="right") - 1
+        index = int(np.searchsorted(self._first_parts, part, side="right")) - 1
         table, first_part = self._tables[index], self._first_parts[index]
         skip, file_start = start - int(self._bounds[part]), int(self._bounds[first_part])
         for rows in table.read(int(part - first_part), skip, self.schema, size):

@@ -34,7 +34,7 @@ class TableRows:
         total = len(self._table)
         found = zlib.crc32(repr((total, self.schema.names)).encode())
         if self._order is not None:
-            found = zlib.crc32(np.ascontiguousarray(self._order), found)
+            found = zlib.crc32(np.ascontiguousarray(self._order).data, found)
         for sample in range(_SAMPLES):
             start, stop = (total * bound // _SAMPLES for bound in (sample, sample + 1))
             taken, step = 0, 16

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -10,7 +11,7 @@ from keras_collators.data.transforms import keras_strategies
 from keras_collators.data.transforms.streams import as_element, no_autograph
 from keras_collators.features import table
 
-Batch = tf.Tensor | tuple | dict
+Batch: TypeAlias = tf.Tensor | tuple | dict
 
 
 def distribute(

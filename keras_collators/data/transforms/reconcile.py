@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -12,9 +13,9 @@ from keras_collators.features import table
 from keras_collators.features.conversion import Feature
 from keras_collators.features.roles import role_of
 
-Spec = tf.TensorSpec | tf.RaggedTensorSpec
-Specs = Spec | dict
-Features = Feature | dict
+Spec: TypeAlias = tf.TensorSpec | tf.RaggedTensorSpec
+Specs: TypeAlias = Spec | dict
+Features: TypeAlias = Feature | dict
 
 ID_KEYS = (
     *("input_ids", "token_ids", "first_ids", "second_ids"),

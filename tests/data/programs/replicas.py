@@ -85,7 +85,10 @@ def packed():
     distributed = kc.data.distribute(strategy, lambda: BATCHES["packed"])
     step = next(iter(distributed))
     rows = strategy.run(lambda batch: tf.cast(batch["input_ids"], tf.float32), (step,))
-    mean = strategy.reduce("MEAN", dict.fromkeys(step, rows), None)["input_ids"]
+    if "TF_CONFIG" in os.environ:  # Workers can't reduce a dict.
+        mean = strategy.reduce("MEAN", rows, None)
+    else:
+        mean = strategy.reduce("MEAN", dict.fromkeys(step, rows), None)["input_ids"]
     plain = list(BATCHES["packed"])
     spec = distributed.element_spec["input_ids"]
     return {

@@ -82,6 +82,7 @@ KEYS: dict[str, Key] = {
         "next_sentence_label mc_labels is_impossible choice_mask perm_mask target_mapping "
         "cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k",
     ),
+    "decoder_completion_mask": Key("target"),
     "denoiser": Key("example"),
     # Question answering. `answers` is SQuAD's struct.
     "context_mask": Key("token"),
@@ -122,6 +123,8 @@ LABEL_KEYS = ("labels", "label", "label_ids")
 VARYING_KEYS = (*LABEL_KEYS, "loss_weights")
 # Where the loss is limited to an answer.
 COMPLETION_KEYS = labels.COMPLETION_KEYS
+# What a speech model reads in place of ids.
+AUDIO_KEYS = ("input_features", "input_values")
 # Where an answer begins in its context, in characters.
 ANSWER_STARTS = ("answer_start", "answers.answer_start")
 # These describe the columns of one batch, so moving its tokens makes them stale.

@@ -74,6 +74,14 @@ SETUPS: dict[str, Callable[[Sample], Setup]] = {
     "infilling": lambda s: Setup(
         [layers.TextInfillingCollator(s.spec, sentence_end_ids=range(5, 50), **s.fixed)], s.text
     ),
+    "speech": lambda s: Setup(
+        [layers.Seq2SeqCollator(s.spec, decoder_start_token_id=1, max_frames=s.width, **s.fixed)],
+        {"input_values": tf.cast(s.rows, tf.float32), "labels": s.others},
+    ),
+    "text_columns": lambda s: Setup(
+        [layers.TextColumnsCollator(s.spec, num_texts={"passages": 2}, **s.fixed)],
+        {"query_input_ids": s.rows, "passages_input_ids": tf.stack([s.rows, s.others], axis=1)},
+    ),
     "question_answering": lambda s: Setup(
         [layers.QuestionAnsweringCollator(s.spec, **s.fixed)], s.questions()
     ),

@@ -19,6 +19,7 @@ from keras_collators.layers.sentence_order_collator import SentenceOrderCollator
 from keras_collators.layers.seq2seq_collator import Seq2SeqCollator
 from keras_collators.layers.span_corruption_collator import SpanCorruptionCollator
 from keras_collators.layers.strip_tokens import StripTokens
+from keras_collators.layers.text_columns_collator import TextColumnsCollator
 from keras_collators.layers.text_infilling_collator import TextInfillingCollator
 from keras_collators.layers.token_classification_collator import TokenClassificationCollator
 from keras_collators.layers.tokens_to_words import TokensToWords
@@ -43,6 +44,7 @@ __all__ = [
     "Seq2SeqCollator",
     "SpanCorruptionCollator",
     "StripTokens",
+    "TextColumnsCollator",
     "TextInfillingCollator",
     "TokenClassificationCollator",
     "TokensToWords",

@@ -125,10 +125,15 @@ class Collator(TensorLayer):
 
     def call(self, inputs: Any, training: bool | None = None, seed: Any = None) -> dict[str, Any]:
         features, paths = structs.flatten(inputs)
+        collation = self._collation(self._padder(paths), paths)
+        seed = self._seed_for_call(training, seed)
+        return structs.nest(collation.run(features, paths, seed), paths)
+
+    def _collation(self, padder: Padder, paths: structs.Paths | None = None) -> Collation:
         settings = [hash(self.spec), *(getattr(self, n, None) for n in options.names(type(self)))]
         has = {hook: getattr(type(self), hook) is not getattr(Collator, hook) for hook in _HOOKS}
-        collation = Collation(
-            padder=self._padder(paths),
+        return Collation(
+            padder=padder,
             prepare=self._bound(self.prepare, padded=False) if has["prepare"] else None,
             transform=self._bound(self.transform, padded=True) if has["transform"] else None,
             reads=self.reads,
@@ -141,8 +146,6 @@ class Collator(TensorLayer):
             settings=repr([*settings, paths]),
             warn=self._warn,
         )
-        seed = self._seed_for_call(training, seed)
-        return structs.nest(collation.run(features, paths, seed), paths)
 
     def pad_value(self, key: str) -> int | float | str:
         """The value that this layer pads the feature `key` with."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -10,11 +10,15 @@ import tensorflow as tf
 from keras_collators.arguments import Arguments
 from keras_collators.features import table
 from keras_collators.features.batch import Batch
+from keras_collators.features.roles import Reading
+from keras_collators.features.table import Role
+from keras_collators.layers import audio
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
 from keras_collators.layers.padder import Padder, Tensors
 from keras_collators.ops import (
     checks,
+    decoding,
     labels,
     padding,
     rows,
@@ -22,7 +26,8 @@ from keras_collators.ops import (
 )
 from keras_collators.ops.rows import Feature
 
-_WITH_LABELS = ("decoder_input_ids", "decoder_attention_mask", "loss_weights")
+_COMPLETION = "decoder_completion_mask"
+_WITH_LABELS = ("decoder_input_ids", "decoder_attention_mask", _COMPLETION, "loss_weights")
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -33,12 +38,17 @@ class Seq2SeqCollator(Collator):
         tokenizer: As for `PaddingCollator`, whose other arguments apply to both sides.
         label_pad_token_id: What pads `labels`.
         max_target_length: `max_length` for the labels. The default is `max_length`.
-        decoder_start_token_id: The decoder's first input: the pad id for T5, EOS for BART.
+        decoder_start_token_id: The decoder's first input: the pad id for T5, EOS for BART. Labels
+            that begin with it lose it. "last" is each row's last label: mBART's language id.
+        frame_axis: The axis of `input_features` that counts frames, for their `attention_mask`.
+        max_frames: The most frames or samples of audio, and with `padding="max_length"` its width.
 
-    Reads `input_ids` and, except at inference, `labels` `[batch, target tokens]`; `loss_weights`
-    and given decoder inputs go with the labels. With a start id it adds `decoder_input_ids` and
-    `decoder_attention_mask` `[batch, target width]`. Unlike Hugging Face's collator it needs no
-    model, and with left padding the start id sits under the first label, not in column 0.
+    Reads `input_ids`, or a speech model's `input_features` or `input_values`, and except at
+    inference `labels` `[batch, target tokens]`. `loss_weights`, given decoder inputs and
+    `decoder_completion_mask` (0 keeps a prompt out of the loss) go with the labels. With a start id
+    it adds `decoder_input_ids` and `decoder_attention_mask` `[batch, target width]`. Unlike Hugging
+    Face's collator it needs no model, and with left padding the start id sits under the first
+    label, not in column 0.
 
     >>> collator = kc.Seq2SeqCollator(kc.TokenizerSpec(20, 0), decoder_start_token_id=1)
     >>> batch = collator({"input_ids": [[5], [6]], "labels": [[7, 8, 2], [2]]})
@@ -46,7 +56,8 @@ class Seq2SeqCollator(Collator):
     ([[7, 8, 2], [2, -100, -100]], [[1, 7, 8], [1, 2, 0]])
     """
 
-    may_read = dict.fromkeys(table.LABEL_KEYS, "target")
+    reads: ClassVar[Mapping[str, Role]] = {}
+    may_read = {"input_ids": "token", **dict.fromkeys(table.LABEL_KEYS, "target")}
     writes = {"labels": "target"}
 
     def __init__(
@@ -55,28 +66,44 @@ class Seq2SeqCollator(Collator):
         *,
         label_pad_token_id: int = -100,
         max_target_length: int | None = None,
-        decoder_start_token_id: int | None = None,
+        decoder_start_token_id: int | str | None = None,
+        frame_axis: int | None = None,
+        max_frames: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)
         self.label_pad_token_id = check.label("label_pad_token_id", label_pad_token_id)
         self.max_target_length = check.optional("max_target_length", max_target_length)
-        self.decoder_start_token_id = check.optional(
-            "decoder_start_token_id", decoder_start_token_id, 0, 2**31 - 1
+        start = decoder_start_token_id
+        self.decoder_start_token_id = (
+            check.choice("decoder_start_token_id", start, ["last"])
+            if isinstance(start, str)
+            else check.optional("decoder_start_token_id", start, 0, 2**31 - 1)
         )
+        self.frame_axis = check.optional("frame_axis", frame_axis, 1, 2)
+        self.max_frames = check.optional("max_frames", max_frames)
 
     def prepare(self, batch: Batch) -> Outputs:
+        key = next((k for k in ("input_ids", *table.AUDIO_KEYS) if k in batch), "input_ids")
+        source = self._padder().reader.need(batch, key)
+        if key == "input_ids":
+            return self._targets(batch, source, source.dtype)
+        if "completion_mask" in batch:  # With no ids, it can only be the labels'.
+            batch.put(_COMPLETION, batch.take("completion_mask"), Reading("target"))
+        padded = audio.pad(batch, self._padder(), self.frame_axis, self.max_frames)
+        return {**padded, **self._targets(batch, source, None)}
+
+    def _targets(self, batch: Batch, source: Feature, dtype: tf.DType | None) -> Tensors:
         if "labels" not in batch:
             if "label" in batch:
                 self._padder().reader.ids({"labels": batch["label"]}, "labels")
             return {}
         targets = batch.having("target")
-        outputs = self._pad_labels(targets, batch["input_ids"].dtype)
-        sources, count = (
-            rows.size(batch["input_ids"].row_splits, 0) - 1,
-            rows.size(outputs["labels"], 0),
-        )
+        outputs = self._pad_labels(targets, dtype)
+        is_ragged = isinstance(source, tf.RaggedTensor)
+        sources = rows.size(source.row_splits, 0) - 1 if is_ragged else rows.size(source, 0)
+        count = rows.size(outputs["labels"], 0)
         message = "Seq2SeqCollator got {} rows of `labels` for {} sources. Give one for each."
         checks.require(sources == count, message, count, sources)
         padder = self._target_padder()
@@ -96,11 +123,13 @@ class Seq2SeqCollator(Collator):
         rearranges = padder.rearranges or bool(limit)
         return dataclasses.replace(padder, reader=reader, layout=layout, rearranges=rearranges)
 
-    def _pad_labels(self, targets: Mapping[str, Feature], dtype: tf.DType) -> Tensors:
+    def _pad_labels(self, targets: Mapping[str, Feature], dtype: tf.DType | None) -> Tensors:
         """Treats the labels as the ids of a batch of their own."""
         padder = self._target_padder()
         reader, ignored = padder.reader, int(self.pad_value("labels"))
-        given = tf.cast(reader.ids(targets, "labels"), dtype)
+        given = reader.ids(targets, "labels")
+        dtype = dtype or given.dtype
+        given = tf.cast(given, dtype)
         tokens = {"input_ids": given} | {
             name: feature
             for name, feature in targets.items()
@@ -122,20 +151,52 @@ class Seq2SeqCollator(Collator):
             flags = given.with_values(~self._fillers(given.values))
             tokens = rows.keep_tokens(tokens, rows.trimmed(flags, [reader.padding_side]))
 
-        outputs, lengths = padder.pad(tokens, rows.longest(given))
+        start, longest = None, rows.longest(given)
+        if "decoder_input_ids" not in tokens and self.decoder_start_token_id is not None:
+            start, longest = self._take_start(tokens, given, padder)
+        outputs, lengths = padder.pad(tokens, longest)
         padded = outputs.pop("input_ids")
         if "attention_mask" in outputs:
             real = tf.cast(outputs.pop("attention_mask"), tf.bool)
             padded = labels.only(real, padded, ignored)
         else:
             real = padder.layout.real(lengths, rows.size(padded, 1))
-        start_id, pad_id = self.decoder_start_token_id, self.spec.pad_token_id or 0
-        if "decoder_input_ids" not in outputs and start_id is not None:
-            inputs = labels.decoder_inputs(padded, real, start_id, pad_id, ignored)
-            outputs["decoder_input_ids"] = inputs
+        if start is not None:
+            pad_id = self.spec.pad_token_id or 0
+            outputs["decoder_input_ids"] = labels.decoder_inputs(
+                padded, real, start, pad_id, ignored
+            )
         if "decoder_input_ids" in outputs or has_mask:
             outputs["decoder_attention_mask"] = tf.cast(real, dtype)
+        if _COMPLETION in outputs:
+            padded = labels.only(tf.cast(outputs[_COMPLETION], tf.bool), padded, ignored)
         return {**outputs, "labels": padded}
+
+    def _take_start(
+        self, tokens: dict[str, Feature], given: Feature, padder: Padder
+    ) -> tuple[Any, Any]:
+        """Each row's first decoder input, and the longest row once `tokens` are rid of it."""
+        ragged = {name: rows.as_ragged(feature) for name, feature in tokens.items()}
+        targets, longest = ragged["input_ids"], rows.longest(given)
+        start: Any = self.decoder_start_token_id
+        real = tf.ones_like(targets.values, tf.bool)
+        if "attention_mask" in ragged:
+            real = tf.cast(ragged["attention_mask"].values, tf.bool)
+        if isinstance(start, str):
+            last = decoding.last_labels(targets, real)
+            return decoding.picked(targets, last, self.spec.pad_token_id or 0), longest
+        is_eos, has_prompt = start == self.spec.eos_token_id, _COMPLETION in tokens
+        own = decoding.own_starts(targets, real, start, is_eos, has_prompt)
+        kept = rows.keep(ragged, ~own)
+        if isinstance(given, tf.RaggedTensor):
+            shed = rows.lengths(targets) - rows.lengths(kept["input_ids"])
+            longest = rows.largest(rows.lengths(given) - shed)
+            tokens.update(kept)
+        else:  # Dense labels keep their width, which may be static.
+            layout = padding.Layout(padding_side=padder.layout.padding_side)
+            for name, feature in kept.items():
+                tokens[name] = layout.pad(feature, longest, padder.reader.fill(name, feature))
+        return decoding.picked(targets, own, start) if has_prompt else start, longest
 
     def _fillers(self, values: tf.Tensor) -> tf.Tensor:
         """Tokenizers pad labels with the pad id, and collators with -100."""

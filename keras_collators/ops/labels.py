@@ -52,10 +52,10 @@ def on_pieces(
 
 
 def decoder_inputs(
-    labels: tf.Tensor, real: tf.Tensor, start_id: int, pad_id: int, ignored: int
+    labels: tf.Tensor, real: tf.Tensor, start_id: int | tf.Tensor, pad_id: int, ignored: int
 ) -> tf.Tensor:
     """Shifts labels right, with `start_id` under the first real one."""
     shifted = rows.previous(labels, ignored)
     inputs = only(tf.not_equal(shifted, ignored), shifted, pad_id)
     first = real & tf.equal(rows.count_so_far(real), 1)
-    return only(~first, inputs, start_id)
+    return tf.where(first, tf.cast(start_id, inputs.dtype), inputs)

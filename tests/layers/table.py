@@ -81,6 +81,11 @@ TABLE = {
     "infilling": Row(
         kc.TextInfillingCollator, {**STATIC, "seed": 0, "sentence_end_ids": [*range(5, 30)]}, TEXT
     ),
+    "text_columns": Row(
+        kc.TextColumnsCollator,
+        {**STATIC, "max_lengths": {"negatives": 4}, "num_texts": {"negatives": 3}},
+        {**TEXT, "negatives_input_ids": [[[5, 6], [7] * 6], [[8]], [[9], [9, 5], [6]], [[7]]]},
+    ),
     "preference": Row(
         kc.PreferenceCollator,
         LEFT,

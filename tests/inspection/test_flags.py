@@ -5,6 +5,8 @@ import pytest
 import tensorflow as tf
 
 import keras_collators as kc
+from keras_collators.inspection.samples import Sample
+from keras_collators.inspection.setups import SETUPS
 
 X = -100
 SPEC = kc.TokenizerSpec(
@@ -137,3 +139,26 @@ def test_short_rows_repeat_their_masks_by_chance():
     collator = kc.MaskedLMCollator(SPEC, mlm_probability=0.4)
     batch = collator([[1, 5, 6, 7, 8, 2]] * 500, seed=[0, 0])
     assert not kc.describe(batch, SPEC, "masked_lm").flags
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "rate"),
+    [
+        ("whole_words", "masked_lm", 0.15),
+        ("permutation_lm", "masked_lm", 1 / 6),
+        ("span_corruption", "seq2seq", 0.15),
+        ("infilling", "seq2seq", 0.3),
+        ("prefix_lm", "seq2seq", None),
+        ("prefix_lm_decoder_only", "causal_lm", None),
+        ("preference", "preference", None),
+        ("flattening", "causal_lm", None),
+        ("question_answering", "question_answering", None),
+    ],
+)
+def test_the_collators_raise_none(name, task, rate):
+    sample = Sample.random(32, 64)
+    setup = SETUPS[name](sample)
+    batches = [setup.run(dict(setup.features), tf.constant([0, epoch])) for epoch in range(2)]
+    report = kc.describe(batches, sample.spec, task)
+    assert not report.flags, report
+    assert report.masking_rate == (rate and pytest.approx(rate, abs=0.03))

@@ -82,6 +82,12 @@ class _Watcher:
             self.opaque |= not asks_if_empty
         return _COMPARISONS[kind](left, right)
 
+    def index(self, value: Any, start: int | None) -> Any:
+        """Only `value[start:]` has a `start`, and it may cut off the template's text or a part's."""
+        if self.held(value) and not isinstance(start, _Length):
+            self.opaque |= start is None or start < 0 or bool(self.held(value[:start]))
+        return value
+
     def apply(self, name: str, text: object, arguments: tuple[Any, ...]) -> None:
         if name in _HARMLESS or not self.held(text):
             return
@@ -138,9 +144,12 @@ class _Expose(jinja2.visitor.NodeTransformer):
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
         self.generic_visit(node)
-        if not (isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str)):
-            node.node = nodes.Filter(node.node, "_index", [], [], None, None, lineno=node.lineno)
-        return node
+        arg = node.arg
+        if not (isinstance(arg, nodes.Const) and isinstance(arg.value, str)):
+            is_tail = isinstance(arg, nodes.Slice) and arg.stop is arg.step is None
+            start = (arg.start or nodes.Const(0)) if is_tail else nodes.Const(None)  # type: ignore
+            node.node = nodes.Filter(node.node, "_index", [start], [], None, None)
+        return node.set_lineno(node.lineno)
 
 
 class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
@@ -153,11 +162,12 @@ class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         self._now = now
         self.globals.update(raise_exception=_raise_exception, strftime_now=self._strftime_now)
-        self.filters.update(tojson=_to_json, _index=lambda value: value)
+        self.filters.update(tojson=_to_json)
         for functions in (self.filters, self.tests):
             functions.update({name: self._watched(name, f) for name, f in functions.items()})
         self.filters.update(length=self._length, count=self._length)
         self.filters["_compare"] = lambda *arguments: self.watcher.compare(*arguments)
+        self.filters["_index"] = lambda *arguments: self.watcher.index(*arguments)
 
     def _strftime_now(self, pattern: str) -> str:
         self.watcher.dated = True

@@ -73,10 +73,12 @@ class Prober:
         self.table = tables.Table(roles, markup=turns.markup)
         self.probes: list[Probe] = []
         self._sought: list[set[str]] = [set() for _ in range(self._n + 1)]
-        if think_is_special:  # The tags of a reasoning block then count as the template's text.
-            for strings in (self._sought[ASSISTANT], self._sought[-1]):
-                strings.update((THINK, END_THINK))
         places = self._learn_plain_messages()
+        # Special tags around a reply's reasoning count as the template's text, and not as typed.
+        tags = {THINK, END_THINK} if think_is_special else set()
+        tags |= {END_THINK for string in self._sought[ASSISTANT] if THINK in string}
+        self._sought[ASSISTANT] |= tags
+        self._sought[-1] |= tags
         self._learn_other_shapes(places)
         self.table.sought = [sorted(strings) for strings in self._sought]
 

@@ -44,8 +44,8 @@ class Shadow:
             return start, self._end_of_calls(at)
         content = self._content(at)
         end = max(start, *(self.text.rfind(placeholder(at, p)) + 1 for p in (ANSWER, REASONING)))
-        kept = re.split(PLACEHOLDER, content)[-1].rstrip()
-        end += len(kept) if self.text.startswith(kept, end) else 0
+        kept = re.split(PLACEHOLDER, content)[-1]
+        end += next(len(k) for k in (kept, kept.rstrip(), "") if self.text.startswith(k, end))
         return start, self._turns.end(self.text, end)
 
     def _content(self, at: int) -> str:

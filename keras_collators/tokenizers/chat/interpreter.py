@@ -83,7 +83,7 @@ class _Watcher:
         return _COMPARISONS[kind](left, right)
 
     def index(self, value: Any, start: int | None) -> Any:
-        """Only `value[start:]` has a `start`, and it may cut off the template's text or a part's."""
+        """`value[start:]` may cut off the template's text, or a part that a search found."""
         if self.held(value) and not isinstance(start, _Length):
             self.opaque |= start is None or start < 0 or bool(self.held(value[:start]))
         return value

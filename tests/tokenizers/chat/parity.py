@@ -2,7 +2,8 @@
 
     python -m tests.tokenizers.chat.parity chats.jsonl [TEMPLATE ...]
 
-The tests run this on some templates; the command runs it on all, with a file of `messages`.
+The tests run this on some templates; the command runs it on all. Give it a few dozen `messages`:
+each is rendered 11 ways for each template.
 """
 
 import collections

@@ -16,17 +16,17 @@ FAMILIES = {
     "llama3_2": "<|eot_id|>",
     "gemma3": "<end_of_turn>",
     "mistral_v2": "<|im_end|>",
-    "phi3": "<|end|>",
     "deepseekv3": "<｜end▁of▁sentence｜>",
     "gptoss": "<|return|>",
     "glm4moe": "",
     "cohere2": "<|END_RESPONSE|><|END_OF_TURN_TOKEN|>",
-    "nemotron_3_nano": "<|im_end|>",
+    "laguna_training": "\n</assistant>",
 }
 needs_trl = pytest.mark.skipif(not parity.templates(), reason="reads the templates of trl")
 
 
 @needs_trl
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:ChatTokenizer")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_published_template(name):

@@ -163,7 +163,8 @@ class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self._now = now
         self.globals.update(raise_exception=_raise_exception, strftime_now=self._strftime_now)
         self.filters.update(tojson=_to_json)
-        for functions in (self.filters, self.tests):
+        tables: list[dict[str, Any]] = [self.filters, self.tests]
+        for functions in tables:
             functions.update({name: self._watched(name, f) for name, f in functions.items()})
         self.filters.update(length=self._length, count=self._length)
         self.filters["_compare"] = lambda *arguments: self.watcher.compare(*arguments)

@@ -91,7 +91,7 @@ class Prober:
             shapes.append(Shape(SEPARATE, TEXT, TEXT))
         return shapes
 
-    def _render(self, cases: list[tuple[Sequence[int], Sequence[Shape]]]) -> list[Probe]:
+    def _render(self, cases: Sequence[tuple[Sequence[int], Sequence[Shape]]]) -> list[Probe]:
         conversations = [
             [
                 message(self.table.roles[role], shape, *_texts(shape, at))

@@ -196,8 +196,10 @@ class HostRoute(_Route):
                 ) from None
             ends.append(len(stretches))
         types = (tf.string, tf.bool, tf.bool)
-        vectors = (tf.constant([s[i] for s in stretches], kind) for i, kind in enumerate(types))
-        return self._features(Strings(*vectors, tf.constant(ends)), batch)
+        values, typed, is_trained = (
+            tf.constant([stretch[i] for stretch in stretches], kind) for i, kind in enumerate(types)
+        )
+        return self._features(Strings(values, typed, is_trained, tf.constant(ends)), batch)
 
 
 def _warn_of_weight(name: str) -> None:

@@ -47,6 +47,9 @@ class BlockFile(abc.ABC):
     def _parse(self, block: bytes, schema: pa.Schema) -> pa.Table:
         """The rows of a block that was learnt."""
 
+    def row_bytes(self) -> float:
+        return sum(self._lengths) / self._first_rows[-1]
+
     def read(self, part: int, skip: int, schema: pa.Schema, size: int) -> Iterator[pa.RecordBatch]:
         blocks = range(part, part + 1)
         if self._gzipped:
@@ -77,7 +80,7 @@ class BlockFile(abc.ABC):
                 self._lengths.append(len(block))
                 self._checksums.append(zlib.crc32(block))
                 self._first_rows.append(self._first_rows[-1] + rows)
-        self.size, self.checksum = sum(self._lengths), zlib.crc32(self._checksums)
+        self.checksum = zlib.crc32(self._checksums)
         counts = array.array("q", map(int.__sub__, self._first_rows[1:], self._first_rows))
         self.part_rows: Sequence[int] = [sum(counts)] if self._gzipped else counts
 

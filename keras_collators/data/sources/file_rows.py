@@ -17,8 +17,10 @@ class TableFile(Protocol):
     path: str
     schema: pa.Schema
     part_rows: Sequence[int]  # The rows in each part that can be read without those before it.
-    size: int  # Roughly the bytes of its rows in memory.
     checksum: int  # Of all of its bytes, if opening it has read them.
+
+    def row_bytes(self) -> float:
+        """Roughly what a row takes in memory, for a file that has some."""
 
     def read(self, part: int, skip: int, schema: pa.Schema, size: int) -> Iterator[pa.RecordBatch]:
         """A part's rows after the first `skip`, in those columns of `schema` that the file has."""

@@ -25,7 +25,12 @@ class ParquetFile:
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
             self.schema = file.schema_arrow
         self.part_rows: Sequence[int] = [group.num_rows for group in groups]
-        self.size = sum(group.total_byte_size for group in groups)
+
+    def row_bytes(self) -> float:
+        """From the first rows, since the sizes that Parquet records are of encoded values."""
+        with self._open() as file:
+            rows = next(file.iter_batches(256, use_threads=False))
+        return rows.nbytes / len(rows)
 
     def read(self, part: int, skip: int, schema: pa.Schema, size: int) -> Iterator[pa.RecordBatch]:
         names = [name for name in schema.names if name in self.schema.names]

@@ -1,5 +1,6 @@
 """JSONL, JSON, CSV, TSV and Parquet files as ragged batches."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
@@ -9,7 +10,7 @@ from keras_collators.data.missing import Value
 from keras_collators.data.sources.files import Files, find_files
 
 _BUFFER_BYTES = 2**24
-_MOST_BUFFERED_ROWS = 2**17
+_LEAST_ROW_BYTES = 128
 
 
 def from_files(
@@ -100,8 +101,10 @@ def from_files(
 
     tables, schema = table_formats.open_tables(find_files("from_files", files), layout)
     rows = FileRows(tables, schema, arrow_nulls.warn_once(fills))
-    fitting = _BUFFER_BYTES * len(rows) // max(sum(table.size for table in tables), 1)
-    buffer_size = buffer_size or min(max(fitting, 1), _MOST_BUFFERED_ROWS)
+    if buffer_size is None:
+        filled = [table for table in tables if sum(table.part_rows)]
+        row_bytes = max(table.row_bytes() for table in filled[:: -(-len(filled) // 8)])
+        buffer_size = math.ceil(_BUFFER_BYTES / max(row_bytes, _LEAST_ROW_BYTES))
     return batches(rows, Columns("from_files", schema, fills), reading, buffer_size)
 
 

@@ -5,13 +5,13 @@ here makes all the merges that this would make whatever else happens, so a long 
 many rounds as a short one.
 """
 
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_collators.tokenizers.loading.json_object import MAX_PIECES
+from keras_collators.tokenizers.models import merge_order
 from keras_collators.tokenizers.text import indexing
 from keras_collators.tokenizers.text import stream as texts
 from keras_collators.tokenizers.text.lookup import Table
@@ -19,7 +19,6 @@ from keras_collators.tokenizers.text.lookup import Table
 _GONE, _GAP = -1, 0  # A symbol is its id plus one, and a gap stands before each word.
 _SHARE_BITS = 12  # The shares of a piece's parts add up to at most 2**12.
 _PAIR = 2 * MAX_PIECES
-_MAX_CASCADE = 64
 _VECTOR = tf.TensorShape([None])
 
 
@@ -30,7 +29,10 @@ class Merged(NamedTuple):
 
 
 class Merges:
-    """`rules` holds the left, right and merged id of each merge, by rank; `lengths` is by id."""
+    """`rules` holds the left, right and merged id of each merge, by rank; `lengths` is by id.
+
+    `cautious` saves studying the late rules, and makes them all merge in turn from the left.
+    """
 
     def __init__(self, rules: np.ndarray, lengths: np.ndarray, cautious: bool = False) -> None:
         self.rules, self.lengths = rules, lengths
@@ -38,7 +40,7 @@ class Merges:
         self._never = len(rules)
         self._ranks = Table((left + 1) * _PAIR + right + 1, np.arange(len(rules)), self._never)
         self._growth = merged - left
-        self.longest = _longest_containing(rules, lengths)
+        self.longest = merge_order.longest_containing(rules, lengths)
         self._shares = np.append(4 << _SHARE_BITS, (lengths << _SHARE_BITS) // self.longest)
 
         # A rule is late if a better one uses its piece. Its merge then sets off a cascade.
@@ -46,8 +48,10 @@ class Merges:
         np.minimum.at(first_use, rules[:, :2], np.arange(len(rules))[:, None])
         late = first_use[merged] < np.arange(len(rules))
         self._radius_bits = _SHARE_BITS + int(late.any())
-        never = np.zeros_like(late)
-        self.in_turn, self._together = (late, never) if cautious else _timing(rules, late)
+        self.in_turn: np.ndarray = late
+        self._together: np.ndarray = np.zeros_like(late)
+        if not cautious:
+            self.in_turn, self._together = merge_order.timing(rules, late)
 
     def __call__(self, ids: tf.Tensor, splits: tf.Tensor) -> Merged:
         symbols, word_of = _lay_out(ids, splits)
@@ -135,50 +139,3 @@ def _collect(symbols: tf.Tensor) -> Merged:
 def _minima(values: tf.Tensor, sorted_groups: tf.Tensor) -> tf.Tensor:
     count = sorted_groups[-1] + 1
     return tf.raw_ops.UnsortedSegmentMin(data=values, segment_ids=sorted_groups, num_segments=count)
-
-
-def _longest_containing(rules: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """For each id, the length of the longest piece that merges can make of it."""
-    longest = np.maximum(lengths, 1)
-    by_length = rules[np.argsort(-lengths[rules[:, 2]])]
-    for group in np.split(by_length, np.flatnonzero(np.diff(lengths[by_length[:, 2]])) + 1):
-        for part in (0, 1):
-            np.maximum.at(longest, group[:, part], longest[group[:, 2]])
-    return longest
-
-
-def _timing(rules: np.ndarray, late: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The late rules whose occurrences must merge in turn from the left, and all together.
-
-    With ("aa", "a") ranked before ("a", "a"), the first merge in "aaaa" goes on to take a symbol of
-    the second. They go in turn whenever one cascade can take what another starts from, takes or
-    makes. But if it can only take from an occurrence to its left, that one must just not lag.
-    """
-    in_turn, together = np.zeros([2, len(rules)], bool)
-    uses = defaultdict(list)
-    if late.any():
-        # Only a piece that is late, or is made of one that is, can be in a cascade.
-        involved = np.zeros(rules.max() + 1, bool)
-        involved[rules[late, 2]] = True
-        for _ in range(_MAX_CASCADE):
-            ranks = np.flatnonzero(involved[rules[:, 0]] | involved[rules[:, 1]])
-            if involved[rules[ranks, 2]].all():
-                break
-            involved[rules[ranks, 2]] = True
-        for rank, rule in zip(ranks.tolist(), rules[ranks].tolist(), strict=True):
-            for side in (0, 1):
-                uses[rule[side]].append((rank, side, rule[1 - side], rule[2]))
-
-    for rank in np.flatnonzero(late).tolist():
-        *pair, piece = rules[rank].tolist()
-        made, taken = [piece], (set[int](), set[int]())  # from the right, and from the left
-        for piece in made:
-            for better, side, other, merged in uses[piece]:
-                if better > rank or len(made) >= _MAX_CASCADE:
-                    break
-                taken[side].add(other)
-                made.append(merged)
-        contested = taken[0] & {pair[0], *made, *taken[1]} or taken[1] & {*made}
-        in_turn[rank] = bool(contested) or len(made) >= _MAX_CASCADE
-        together[rank] = pair[1] in taken[1]
-    return in_turn, together

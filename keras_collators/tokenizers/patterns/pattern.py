@@ -129,7 +129,7 @@ def _successors(symbols: np.ndarray) -> list[tuple[int, ...]]:
     first, second = np.zeros([2, count, count, symbols.max() + 1], np.float32)
     first[own, after, symbols] = second[before, own, symbols] = 1
     return [
-        tuple(np.flatnonzero(row).tolist()) for row in np.tensordot(first, second, [[0, 1]] * 2)
+        tuple(np.flatnonzero(row).tolist()) for row in np.tensordot(first, second, ([0, 1], [0, 1]))
     ]
 
 

@@ -87,7 +87,7 @@ KEYS: dict[str, Key] = {
     # Question answering. `answers` is SQuAD's struct.
     "context_mask": Key("token"),
     **_keys(Key("example", -1), "answer_start answer_end answers.answer_start"),
-    **_keys(Key("example"), "context answer_text answers.text"),
+    **_keys(Key("example"), "context answer_text answers.text window_span"),
     # Layout, vision and speech processors.
     **_keys(Key("token", rank=3), "bbox xpath_tags_seq xpath_subs_seq cross_attention_mask"),
     **_keys(Key("target"), "qformer_input_ids qformer_attention_mask"),

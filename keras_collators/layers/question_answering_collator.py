@@ -10,7 +10,7 @@ from keras_collators.features import table
 from keras_collators.features.batch import Batch
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
-from keras_collators.ops import answers, checks, labels, rows, vocabulary
+from keras_collators.ops import answers, checks, labels, padding, rows, vocabulary
 
 _OWNER = "QuestionAnsweringCollator"
 _TEXT_KEYS = ("answer_text", "answers.text")
@@ -93,7 +93,7 @@ class QuestionAnsweringCollator(Collator):
         return answers.text_numbers(offsets.with_values(offsets.values[:, 0]), special, marks)
 
     def _answer(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor] | None:
-        """Each window's answer, in characters. It is empty where there is none."""
+        """Each window's answer, in characters. It is empty where it can't be labelled."""
         start_key = next((key for key in table.ANSWER_STARTS if key in batch), None)
         text_key = next((key for key in _TEXT_KEYS if key in batch), None)
         has_end = text_key is not None or "answer_end" in batch
@@ -123,6 +123,9 @@ class QuestionAnsweringCollator(Collator):
                 "them as the feature `context` too."
             )
             _, start, end = answers.stripped(text, start)
+        if "window_span" in batch:  # Offsets don't show a character that the window has in part.
+            span = tf.cast(padding.to_dense(batch["window_span"], 0), tf.int32)
+            is_none |= (start < span[:, 0]) | (end > span[:, 1])
         return start, tf.where(is_none, start, end)
 
 

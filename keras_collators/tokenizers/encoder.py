@@ -7,6 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_collators.features.conversion import Feature
+from keras_collators.ops import rows as row_ops
 from keras_collators.ops.pairing import Stretch
 from keras_collators.tokenizers import inputs
 from keras_collators.tokenizers.pipeline import Pipeline
@@ -16,6 +17,7 @@ from keras_collators.tokenizers.text import indexing
 from keras_collators.tokenizers.trace_cache import TraceCache
 
 SAMPLES = "overflow_to_sample_mapping"
+SPAN = "window_span"
 
 
 class Request(NamedTuple):
@@ -24,6 +26,7 @@ class Request(NamedTuple):
     parts: tuple[template.Part, ...]
     truncation: Truncation | None
     names: tuple[str, ...]
+    context: int | None = None  # The text whose `window_span` is wanted.
 
 
 class Encoder:
@@ -47,9 +50,10 @@ class Encoder:
         if request.truncation and (required := request.truncation.check(report, len(texts) == 2)):
             with tf.control_dependencies(required):
                 found = {name: tf.identity(rows) for name, rows in found.items()}
-        names = [*request.names, SAMPLES] if SAMPLES in found else request.names
-        is_batch = ranks[0] == len(batches[0]) or SAMPLES in found
-        return {name: found[name] if is_batch else found[name].values for name in names}
+        names = [*request.names, *(name for name in (SAMPLES, SPAN) if name in found)]
+        if ranks[0] == len(batches[0]) or SAMPLES in found:
+            return {name: found[name] for name in names}
+        return {name: found[name][0] if name == SPAN else found[name].values for name in names}
 
     def encode_columns(self, texts: Mapping[str, Feature], request: Request) -> dict[str, Feature]:
         """Each column's features under its name. Rows of a column are texts, not words."""
@@ -79,8 +83,22 @@ class Encoder:
         else:
             kept, samples, report = request.truncation.cut([text.splits for text in texts])
             windows = {} if request.truncation.stride is None else {SAMPLES: samples}
+            if request.context is not None:
+                windows[SPAN] = _span(texts[request.context], kept[request.context], samples)
         found = template.assemble(request.parts, texts, kept)
         return {name: found[name] for name in request.names} | windows, report
+
+
+def _span(text: template.Tokens, kept: Stretch, samples: tf.Tensor) -> tf.Tensor:
+    """The characters between the tokens left out. A cut may fall among one character's tokens."""
+    first, stop = kept.start, kept.start + kept.length
+    start = row_ops.gather(
+        text.offsets[:, 1], first - 1, first > tf.gather(text.splits, samples), 0
+    )
+    end = row_ops.gather(
+        text.offsets[:, 0], stop, stop < tf.gather(text.splits, samples + 1), tf.int32.max
+    )
+    return tf.stack([start, end], axis=1)
 
 
 def repeat(features: dict[str, Feature], samples: tf.Tensor, is_batch: bool) -> dict[str, Feature]:

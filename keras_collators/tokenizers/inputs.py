@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.features import conversion, table
+from keras_collators.features import conversion
 from keras_collators.ops import checks
 
 TEXT_KEYS = ("text", "text_pair")
@@ -35,13 +35,6 @@ def to_tensors(inputs: Any, columns: Sequence[str] | None = None) -> Any:
     names = [name for name in columns or TEXT_KEYS if name in features]
     texts = {name: _to_strings(name, features.pop(name)) for name in names}
     return conversion.to_batch(features) | texts
-
-
-def context_of(texts: Mapping[str, Any], others: Mapping[str, Any], cut: str) -> dict[str, Any]:
-    """The text that a batch's answers point into, kept so that they can be checked against it."""
-    if not any(key.split(".")[0] in others for key in table.ANSWER_STARTS):
-        return {}
-    return {"context": texts["text" if cut == "only_first" else list(texts)[-1]]}
 
 
 def warn_of_pairs(inputs: object) -> None:

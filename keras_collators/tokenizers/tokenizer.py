@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_collators.base_layer import TensorLayer
+from keras_collators.features import table
 from keras_collators.features.conversion import Feature
 from keras_collators.tokenizers import encoder, special_tokens
 from keras_collators.tokenizers import inputs as text_inputs
@@ -199,7 +200,8 @@ class Tokenizer(TensorLayer):
         texts = {key: others.pop(key) for key in keys if key in others}
         is_pair = not self.text_columns and len(texts) == 2
         add = self.add_special_tokens if add_special_tokens is None else add_special_tokens
-        request = encoder.Request(*self._layout(is_pair, add), self._wanted(is_pair))
+        context = self._context(others, is_pair)
+        request = encoder.Request(*self._layout(is_pair, add), self._wanted(is_pair), context)
         if self.text_columns:
             found = self._encoder.encode_columns(texts, request)
         else:
@@ -208,13 +210,20 @@ class Tokenizer(TensorLayer):
             raise ValueError(
                 f"Tokenizer: the input already has a feature `{taken[0]}`. Drop or rename it."
             )
-        for_spans = self.return_overflowing_tokens or self.truncation != "longest_first"
-        if for_spans and self.return_offsets_mapping and not self.text_columns:
-            others = text_inputs.context_of(texts, others, self.truncation) | others
+        if context is not None:
+            others.setdefault("context", list(texts.values())[context])
         if self.return_overflowing_tokens:
             is_batch = texts["text"].shape.rank > self.is_split_into_words
             others = encoder.repeat(others, found[encoder.SAMPLES], is_batch)
         return others | found
+
+    def _context(self, others: Mapping[str, Any], is_pair: bool) -> int | None:
+        """Which text a batch's answers point into. It is kept, to check them against."""
+        for_spans = self.return_overflowing_tokens or self.truncation != "longest_first"
+        has_answers = any(key.split(".")[0] in others for key in table.ANSWER_STARTS)
+        if not (for_spans and has_answers and self.return_offsets_mapping) or self.text_columns:
+            return None
+        return int(is_pair and self.truncation != "only_first")
 
     def _wanted(self, is_pair: bool) -> tuple[str, ...]:
         type_ids, sequence_ids = self.return_token_type_ids, self.return_sequence_ids

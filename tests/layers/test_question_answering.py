@@ -23,7 +23,7 @@ ENGLISH = (
 CHINESE = "这座桥于1932年开放，火车和汽车经由它跨越港口，到达北岸。"
 CASES = [
     *((ENGLISH, answer) for answer in ("The", "1932", " trains and cars ", "Milsons Point.", "")),
-    *((CHINESE, answer) for answer in ("这", "火车", "港口", "北岸。")),
+    *((CHINESE, answer) for answer in ("火车", "北岸。", *CHINESE[:3], *CHINESE[10:20])),
 ]
 # [CLS] who [SEP] Ada wrote it [SEP]
 WINDOW = {
@@ -46,14 +46,15 @@ def positions(batch):
     return list(zip(lists(batch["start_positions"]), lists(batch["end_positions"]), strict=True))
 
 
-def expected_positions(batch, row):
+def expected_positions(batch, row, peer):
     context, answer = CASES[batch["overflow_to_sample_mapping"][row]]
     start = context.index(answer.strip())
     end, offsets = start + len(answer.strip()), batch["offset_mapping"][row]
     inside = [column for column, text in enumerate(batch["sequence_ids"][row]) if text == 1]
-    if not answer or offsets[inside[0]][0] > start or offsets[inside[-1]][1] < end:
-        return (batch["attention_mask"][row].index(1),) * 2
     touched = [c for c in inside if offsets[c][0] < end and offsets[c][1] > start]
+    needed = [a < end and b > start for a, b in peer.encode(context).offsets]
+    if not answer or len(touched) < sum(needed):
+        return (batch["attention_mask"][row].index(1),) * 2
     return touched[0], touched[-1]
 
 
@@ -65,7 +66,9 @@ def test_windows_spell_their_answers_and_the_way_back_finds_them(model, side):
     windows = tokenizer(examples())
     batch = layer(windows)
     listed = lists(batch)
-    assert positions(batch) == [expected_positions(listed, r) for r in range(len(positions(batch)))]
+    assert positions(batch) == [
+        expected_positions(listed, r, hub.peer(model)) for r in range(len(positions(batch)))
+    ]
     unmarked = {name: value for name, value in windows.items() if name != "sequence_ids"}
     assert positions(layer(unmarked)) == positions(batch)
 

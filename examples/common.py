@@ -112,7 +112,7 @@ def train(
         optimizer=keras.optimizers.Adam(rate),
         loss=kc.MaskedCrossentropy(),
         metrics=None,
-        weighted_metrics=[kc.MaskedAccuracy()],
+        weighted_metrics=[kc.MaskedAccuracy() for _ in getattr(model, "outputs", [model])],
         jit_compile=True,
     )
     # Keras warns when a dataset ends without having given its length.

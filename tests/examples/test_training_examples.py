@@ -31,3 +31,12 @@ def test_masked_lm_learns_and_reports(example, capsys):
 def test_entities(example):
     found = example("token_classification").entities(["B-A", "I-A", "B-A", "O", "I-B", "I-A"])
     assert found == {(0, 2, "A"), (2, 3, "A"), (4, 5, "B"), (5, 6, "A")}
+
+
+@pytest.mark.slow
+def test_question_answering_learns_and_scores_as_squad_does(example):
+    script = example("question_answering")
+    results = script.main([*BRIEFLY, "--steps", "300"])
+    assert results["exact match"][0] < 0.2 and results["exact match"][1] > 0.8
+    assert script.words("The U.S., 火车") == ["us", "火", "车"]
+    assert script.f1(["new", "york", "city"], ["york"]) == 0.5

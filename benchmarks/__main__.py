@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import harness, report
 
-SUITES = ("layer", "compat", "tokenizer", "data", "scaling")
+SUITES = ("layer", "objective", "compat", "tokenizer", "data", "scaling")
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,6 +1,7 @@
 """Reads the examples' data files: text, CoNLL, and tables through `kc.data.from_files`."""
 
 import argparse
+import gzip
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -92,8 +93,9 @@ def class_name(label: Any) -> str:
 
 
 def read_lines(path: Path) -> Iterator[str]:
+    open_text = gzip.open if path.suffix == ".gz" else open
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with open_text(path, "rt", encoding="utf-8-sig") as file:
             yield from file
     except (OSError, UnicodeDecodeError) as error:
         raise SystemExit(f"Cannot read {path} as UTF-8 text: {error}") from None

@@ -119,6 +119,7 @@ def test_pairs_of_ids_and_a_label_get_their_names():
     assert found == [{"input_ids": [5], "labels": 0}, {"input_ids": [6, 7], "labels": 1}]
 
 
+@pytest.mark.slow
 def test_it_feeds_collate_and_pack():
     padded = {"input_ids": [7, 7, 0], "attention_mask": [1, 1, 0]}
     sources = [source(5, [1, 2, 3] * 5), tf.data.Dataset.from_tensors(padded).repeat(4)]

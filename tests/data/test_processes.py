@@ -16,6 +16,7 @@ import tensorflow as tf
 import keras_collators as kc
 from tests.data.programs import resume
 
+pytestmark = pytest.mark.slow
 service = tf.data.experimental.service
 
 

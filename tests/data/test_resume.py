@@ -18,6 +18,8 @@ from keras_collators.data.sources import block_files, json_files, lines
 from tests.data.programs import train
 from tests.data.test_processes import started
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"n": n, "text": f"w{5 + n}"} for n in range(50)]
 
 
@@ -114,7 +116,6 @@ def folder(write):
     return write(as_jsonl(rows), "rows.jsonl").parent
 
 
-@pytest.mark.slow
 def test_a_killed_fit_ends_with_the_weights_of_an_unbroken_one(folder):
     steps, resumed_steps = [], []
     with started("train", folder, 22) as process:

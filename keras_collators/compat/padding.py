@@ -122,6 +122,7 @@ class DataCollatorForSeq2Seq(PaddingDataCollator):
             spec,
             label_pad_token_id=self.label_pad_token_id,
             decoder_start_token_id=getattr(config, "decoder_start_token_id", None),
+            strip_start_token=False,  # transformers' keeps the labels as they are.
             **self.layer_options(),
         )
 

@@ -1,12 +1,13 @@
 """What the collators share that move tokens from an encoder's input to a decoder's labels."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
 from keras_collators.features import table
 from keras_collators.features.batch import Batch
+from keras_collators.features.table import Role
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.padder import Tensors
 from keras_collators.layers.random_collator import RandomCollator
@@ -17,7 +18,7 @@ from keras_collators.ops.draws import Draws
 class Denoiser(RandomCollator):
     """A subclass's `transform` says where each cell of the new rows comes from."""
 
-    writes = {"labels": "target"}
+    writes: ClassVar[Mapping[str, Role]] = {"labels": "target"}
     moves_tokens = True
 
     def _require_padding(self) -> None:

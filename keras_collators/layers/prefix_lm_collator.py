@@ -51,7 +51,7 @@ class PrefixLMCollator(Denoiser):
         self.decoder_only = check.flag("decoder_only", decoder_only)
         if self.decoder_only:
             # This form declares what a CausalLMCollator does, and `prefix_mask`.
-            vars(self).update(
+            self.__dict__.update(
                 may_read={"labels": "token"},
                 writes={"labels": "token", "prefix_mask": "token"},
                 next_token_labels=True,

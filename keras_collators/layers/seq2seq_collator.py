@@ -38,8 +38,9 @@ class Seq2SeqCollator(Collator):
         tokenizer: As for `PaddingCollator`, whose other arguments apply to both sides.
         label_pad_token_id: What pads `labels`.
         max_target_length: `max_length` for the labels. The default is `max_length`.
-        decoder_start_token_id: The decoder's first input: the pad id for T5, EOS for BART. Labels
-            that begin with it lose it. "last" is each row's last label: mBART's language id.
+        decoder_start_token_id: The decoder's first input: the pad id for T5, EOS for BART.
+            "last" is each row's last label: mBART's language id.
+        strip_start_token: Labels that begin with the start id lose it, so that it comes once.
         frame_axis: The axis of `input_features` that counts frames, for their `attention_mask`.
         max_frames: The most frames or samples of audio, and with `padding="max_length"` its width.
 
@@ -67,6 +68,7 @@ class Seq2SeqCollator(Collator):
         label_pad_token_id: int = -100,
         max_target_length: int | None = None,
         decoder_start_token_id: int | str | None = None,
+        strip_start_token: bool = True,
         frame_axis: int | None = None,
         max_frames: int | None = None,
         **kwargs: Any,
@@ -81,6 +83,7 @@ class Seq2SeqCollator(Collator):
             if isinstance(start, str)
             else check.optional("decoder_start_token_id", start, 0, 2**31 - 1)
         )
+        self.strip_start_token = check.flag("strip_start_token", strip_start_token)
         self.frame_axis = check.optional("frame_axis", frame_axis, 1, 2)
         self.max_frames = check.optional("max_frames", max_frames)
 
@@ -185,6 +188,8 @@ class Seq2SeqCollator(Collator):
         if isinstance(start, str):
             last = decoding.last_labels(targets, real)
             return decoding.picked(targets, last, self.spec.pad_token_id or 0), longest
+        if not self.strip_start_token:
+            return start, longest
         is_eos, has_prompt = start == self.spec.eos_token_id, _COMPLETION in tokens
         own = decoding.own_starts(targets, real, start, is_eos, has_prompt)
         kept = rows.keep(ragged, ~own)

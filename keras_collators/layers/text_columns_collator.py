@@ -13,7 +13,7 @@ from keras_collators.features.batch import Batch
 from keras_collators.features.roles import Reading
 from keras_collators.layers.collator import Collator
 from keras_collators.layers.padder import Padder
-from keras_collators.ops import checks, padding, rows
+from keras_collators.ops import checks, compilation, padding, rows
 from keras_collators.ops.rows import Feature
 
 _OWNER = "TextColumnsCollator"
@@ -58,7 +58,8 @@ class TextColumnsCollator(Collator):
     def call(self, inputs: Any, training: bool | None = None, seed: Any = None) -> dict[str, Any]:
         features, paths = structs.flatten(inputs)
         prefixes = self._prefixes(features)
-        reader, rest, outputs = self._padder(paths).reader, dict(features), {}
+        reader, rest = self._padder(paths).reader, dict(features)
+        outputs: dict[str, Feature] = {}
         for prefix in prefixes:
             names = [name for name in rest if self._goes_with(prefix, name, features)]
             outputs |= self._pad_column(prefix, {name: rest.pop(name) for name in names})
@@ -125,6 +126,10 @@ class TextColumnsCollator(Collator):
 
     def _count(self, column: str, most: Any) -> Any:
         if column not in self.num_texts:
+            if compilation.in_xla() and not isinstance(most, int):
+                raise ValueError(
+                    f"{_OWNER} has no static shape to compile. Give it `num_texts` for `{column}`."
+                )
             return most
         count = self.num_texts[column]
         message = f"{_OWNER} has num_texts={count} for `{column}`, and an example has {{}}."
@@ -139,7 +144,7 @@ class TextColumnsCollator(Collator):
 
         padder = self._padder()
         earlier = {n: roles.settled(n, feature) for n, feature in features.items()}
-        declared = {n: reading.role for n, reading in earlier.items() if reading}
+        declared: dict[str, Any] = {n: reading.role for n, reading in earlier.items() if reading}
         declared |= dict.fromkeys(self.pad_values, "token") | dict(self.features)
         reader = dataclasses.replace(
             padder.reader,

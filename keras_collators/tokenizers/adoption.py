@@ -14,11 +14,12 @@ def to_tokenizer(check: Arguments, tokenizer: Any) -> Tokenizer:
         return tokenizer
     if hasattr(tokenizer, "backend_tokenizer"):
         named = {k: str(v) for k, v in tokenizer.special_tokens_map.items() if k.endswith("_token")}
+        roles: dict[str, Any] = {role: named.get(role) for role in ROLES}
         return Tokenizer(
             tokenizer.backend_tokenizer.to_str(),
             chat_template=tokenizer.chat_template,
             special_tokens_map=named,
-            **{role: named.get(role) for role in ROLES},
+            **roles,
         )
     wanted = "a kc.Tokenizer, or transformers' fast one, or KerasHub's"
     fix = "Load one with kc.Tokenizer.from_pretrained."

@@ -2,12 +2,13 @@
 
 import itertools
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import keras_collators as kc
-from tests.layers.common import SPEC, lists
+from tests.layers.common import SPEC, lists, signature, symbolic
 from tests.tokenizers import hub
 
 WINDOWS = {
@@ -175,3 +176,26 @@ def test_windows_of_two_tokenizer_calls_are_not_mixed_up():
     logits = dict.fromkeys(["start_logits", "end_logits"], np.zeros((2, 7)))
     with pytest.raises(ValueError, match="group_by"):
         kc.AnswerExtractor()(kc.QuestionAnsweringCollator(SPEC)(two) | logits)
+
+
+def test_squads_struct_from_a_dataset():
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "b"]
+    tokenizer = kc.Tokenizer.from_vocabulary(pieces, **WINDOWS)
+    answers = {"answer_start": [[2, 0], []], "text": [["b", "a"], []]}
+    rows = {"text": ["a"] * 2, "text_pair": ["a b"] * 2}
+    rows["answers"] = {name: tf.ragged.constant(value) for name, value in answers.items()}
+    stages = [tokenizer, kc.QuestionAnsweringCollator(tokenizer)]
+    batch = next(iter(kc.data.collate(tf.data.Dataset.from_tensor_slices(rows), stages, 2)))
+    assert positions(batch) == [(4, 4), (0, 0)]
+
+
+@pytest.mark.slow
+def test_the_way_back_in_a_keras_file_and_a_saved_model(tmp_path):
+    batch = kc.QuestionAnsweringCollator(SPEC)(WINDOW | {"overflow_to_sample_mapping": [0]})
+    batch |= {"start_logits": tf.one_hot([4], 7), "end_logits": tf.one_hot([5], 7)}
+    inputs = symbolic(batch)
+    keras.Model(inputs, kc.AnswerExtractor()(inputs)).save(tmp_path / "model.keras")
+    model = keras.models.load_model(tmp_path / "model.keras")
+    kc.export(model, tmp_path / "saved", signature(batch))
+    served = tf.saved_model.load(tmp_path / "saved")
+    assert lists(served.serve(batch)["answer_text"]) == [b"wrote it"]

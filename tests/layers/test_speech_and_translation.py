@@ -1,10 +1,13 @@
 """Seq2SeqCollator on Whisper's and mBART's batches."""
 
+import types
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import keras_collators as kc
+from keras_collators import compat
 from tests.layers.common import SPEC, lists, padded, spec
 
 X, END, START, ENGLISH, PREVIOUS, TIME = -100, 2, 90, 91, 92, 93
@@ -34,6 +37,12 @@ def test_the_start_id_comes_once_and_special_tokens_stay_targets(side):
     assert lists(batch["input_features"]) == MELS.tolist() and "attention_mask" not in batch
     dense = layer({"input_features": MELS, "labels": np.array(padded(rows, None, X, side))})
     assert lists(dense["labels"]) == padded(labels, 5, X, side)
+
+
+def test_compat_keeps_the_labels_as_transformers_does():
+    model = types.SimpleNamespace(config=types.SimpleNamespace(decoder_start_token_id=START))
+    batch = compat.DataCollatorForSeq2Seq(SPEC, model)([{"input_ids": [5], "labels": [START, 7]}])
+    assert decoder(batch) == ([[START, START]], [[START, 7]])
 
 
 def test_eos_alone_is_an_empty_target_where_the_decoder_starts_from_eos():

@@ -16,6 +16,7 @@ from keras_collators.inspection.texts import (
 
 Evidence = collections.Counter[str]
 
+_DECODER_MASK = "decoder_completion_mask"
 # How chat templates open a user's turn: a special token of its own, or one before the role.
 _USER_TURN = re.compile(
     r"(\[INST\]|<\W*user(_token)?\W*>) |<\W*(im_start|start_\w+|start|turn)\W*> user$", re.I
@@ -33,6 +34,8 @@ def gather(batch: Audited) -> Evidence:
             found.update(_endings(batch, text))
         if batch.task in NEXT_TOKEN_TASKS:
             found.update(_prompts(batch, text))
+        elif (mask := batch.array(_DECODER_MASK)).shape == batch.is_target.shape:
+            found[f"prompt/`{_DECODER_MASK}`"] = _count(batch.is_target & (mask == 0))
     return found
 
 

@@ -24,7 +24,7 @@ class Sample:
     Attributes:
         rows: `height` rows of up to `width` tokens.
         others: As many again, for the layers that take two texts.
-        documents: Short ones that fill about three quarters of the batch, so a wider one has more.
+        documents: Short ones that fill about two thirds of the batch, so a wider one has more.
     """
 
     spec: TokenizerSpec
@@ -56,9 +56,9 @@ class Sample:
 
         rows, others = rng.integers(width // 2, width + 1, (2, height))
         rows[0] = width
-        longest = min(_LONGEST_DOCUMENT, width // 2)
-        count = 3 * height * width // (2 * (longest + 3))
-        documents = rng.integers(3, longest + 1, count)
+        # Best fit fills all its rows but one to two thirds with these, so they never need more.
+        documents = rng.integers(3, min(_LONGEST_DOCUMENT, width // 2) + 1, height * width // 3)
+        documents = documents[documents.cumsum() <= 2 * height * width // 3]
         return cls(spec, texts(rows), texts(others), texts(documents), height, width)
 
     @property

@@ -32,13 +32,20 @@ def audit(example, monkeypatch):
             kc.describe(batches, **options), kc.describe(validation, training=False, **options)
         )
 
+    def stop_at_the_reference(pairs, model):
+        """DPO has no `common.train`. It scores its training pairs, and then the others."""
+        seen["task"] = "preference"
+        if seen.setdefault("pairs", pairs) is not pairs:
+            stop(model, seen["pairs"], pairs)
+
+    monkeypatch.setattr(kc, "add_reference_log_probs", stop_at_the_reference)
     monkeypatch.setattr(common, "load_tokenizer", remember_tokenizer)
     monkeypatch.setattr(common, "train", stop)
     monkeypatch.setattr(kc.FitFormat, "for_model", no_format)
 
     def run(name, *arguments):
         module = example(name)
-        for measure in ("entity_f1", "tokens_per_second"):
+        for measure in ("entity_f1", "score", "tokens_per_second"):
             monkeypatch.setattr(module, measure, lambda *_: 0, raising=False)
         with pytest.raises(Built) as built:
             module.main([*SMALL, *arguments])
@@ -56,6 +63,9 @@ def audit(example, monkeypatch):
         "text_classification",
         "token_classification",
         "multiple_choice",
+        "question_answering",
+        "chat_tuning",
+        "dpo",
     ],
 )
 def test_no_flag_is_raised(audit, name):

@@ -14,7 +14,7 @@ from keras_collators.inspection.setups import SETUPS
 BASES = {"Collator", "RandomCollator"}
 ON_STRINGS = {"Tokenizer", "Detokenizer", "ChatTokenizer", "FillInTheMiddle", "AnswerExtractor"}
 WIDTH = 32_768
-# Values for each token. A comparison of all documents with each other would have some 50.
+# Values for each token. A comparison of all documents with each other would have over 40.
 LINEAR = 16
 
 

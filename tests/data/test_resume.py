@@ -58,6 +58,13 @@ def take(iterator, count):
     return [str(batch) for batch in itertools.islice(iterator, count)]
 
 
+def on_demand(dataset):
+    """Without the prefetch that tf.data adds, which might reach the end of so few rows."""
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    return dataset.with_options(options)
+
+
 def saved_after(dataset, count, folder):
     iterator = iter(dataset)
     take(iterator, count)
@@ -85,9 +92,9 @@ def test_a_source_resumes_in_any_epoch(make, tmp_path, kind, shuffle):
 
 
 def test_the_epoch_after_a_resumed_one_is_the_unbroken_runs(make, tmp_path):
-    unbroken, resumed = make("jsonl", ROWS, True), make("jsonl", ROWS, True)
+    unbroken, resumed = (on_demand(make("jsonl", ROWS, True)) for _ in range(2))
     list(unbroken), list(unbroken)
-    iterator, path = saved_after(unbroken, 4, tmp_path)
+    iterator, path = saved_after(unbroken, 16, tmp_path)
     assert take(restored(resumed, path), 99) == take(iterator, 99)
     assert take(resumed, 99) == take(unbroken, 99)
 
@@ -103,8 +110,8 @@ def test_what_was_read_is_not_read_again(make, tmp_path, monkeypatch, shuffle):
 
 @pytest.mark.parametrize("kind", ["table", "stream", "parquet", "jsonl", "txt"])
 def test_changed_data_is_an_error(make, tmp_path, kind):
-    _, path = saved_after(make(kind, ROWS), 2, tmp_path)
-    swapped = make(kind, [ROWS[0], ROWS[2], ROWS[1], *ROWS[3:]])
+    _, path = saved_after(on_demand(make(kind, ROWS)), 2, tmp_path)
+    swapped = on_demand(make(kind, [ROWS[0], ROWS[2], ROWS[1], *ROWS[3:]]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="has changed since this iterator"):
         list(restored(swapped, path))
 

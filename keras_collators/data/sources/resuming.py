@@ -34,11 +34,15 @@ def read_in_python(
     draws: tf.data.Dataset,
     fingerprint: int,
     count: int,
+    finish: Callable[[tf.data.Dataset], tf.data.Dataset],
 ) -> tf.data.Dataset:
     """An epoch of `count` batches that Python reads, whose position is held in the graph.
 
     A generator's position would be Python's, which a checkpoint can't hold. Here the graph counts
     the batches and asks for each by number, and the answer depends on nothing else.
+
+    `finish` runs inside the epoch. Outside, tf.data would make its `map` read ahead, which ends
+    `draws` early, and a checkpoint made then would lose the seeds of the epochs to come.
     """
     specs = tf.nest.flatten(signature)
     reads = _OpenReads(open_at, count)
@@ -62,7 +66,7 @@ def read_in_python(
                 part.set_shape(spec.shape)
             return tf.reshape(checksum, []), tf.nest.pack_sequence_as(signature, parts)
 
-        return tf.data.Dataset.range(count).scan(tf.constant(0, tf.int64), step)
+        return finish(tf.data.Dataset.range(count).scan(tf.constant(0, tf.int64), step))
 
     stamp = tf.data.Dataset.from_tensors(tf.constant(fingerprint, tf.int64))
     return tf.data.Dataset.zip(draws, stamp).flat_map(epoch)

@@ -1,6 +1,7 @@
 """Rows that can be read from any position, and the batches of an epoch over them."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
@@ -93,10 +94,11 @@ def batches(rows: Rows, columns: Columns, reading: Reading, buffer_size: int) ->
         return ((checksum, columns.buffers(batch)) for batch in cut(buffers, size))
 
     fingerprint = reading.fingerprint(rows.fingerprint(columns), buffer_size)
-    buffers = read_in_python(
-        reading.function, open_at, columns.signature, reading.draws(), fingerprint, count
+    finish = functools.partial(reading.assemble, columns=columns)
+    epoch = read_in_python(
+        reading.function, open_at, columns.signature, reading.draws(), fingerprint, count, finish
     )
-    return reading.assemble(buffers, columns).apply(tf.data.experimental.assert_cardinality(count))
+    return epoch.apply(tf.data.experimental.assert_cardinality(count))
 
 
 def cut(buffers: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:

@@ -50,11 +50,14 @@ def streamed_batches(
             yield found, (True, batch)
         yield found, (False, nothing)
 
+    def finish(reads: tf.data.Dataset) -> tf.data.Dataset:
+        reads = reads.take_while(no_autograph(lambda has_rows, batch: has_rows))
+        return reading.assemble(reads.map(no_autograph(lambda has_rows, batch: batch)), columns)
+
     fingerprint = reading.fingerprint(zlib.crc32(repr(schema.names).encode()), buffer_size)
     signature = (tf.TensorSpec([], tf.bool), columns.signature)
-    reads = read_in_python("from_arrow", open_at, signature, reading.draws(), fingerprint, _ENDLESS)
-    reads = reads.take_while(no_autograph(lambda has_rows, batch: has_rows))
-    return reading.assemble(reads.map(no_autograph(lambda has_rows, batch: batch)), columns)
+    draws = reading.draws()
+    return read_in_python("from_arrow", open_at, signature, draws, fingerprint, _ENDLESS, finish)
 
 
 def _schema(source: "datasets.IterableDataset") -> pa.Schema:

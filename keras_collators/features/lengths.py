@@ -18,6 +18,9 @@ def rows_and_length(example: Any) -> tuple[Any, tf.Tensor] | None:
         length = tf.size(features["first_ids"]) + tf.size(features["second_ids"])
         return 1, length + PAIR_SPECIAL_TOKENS
     ids: Any = features.get("input_ids")
+    if ids is None and (columns := [v for k, v in features.items() if k.endswith("_input_ids")]):
+        sizes = [size for size in map(rows_and_length, columns) if size is not None]
+        return sum(count for count, _ in sizes), tf.reduce_max([length for _, length in sizes])
     if isinstance(ids, tf.SparseTensor):
         return 1, tf.size(ids.values)
     if not tf.is_tensor(ids) or not ids.dtype.is_integer or ids.shape.rank not in (1, 2):

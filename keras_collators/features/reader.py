@@ -10,7 +10,7 @@ from keras_collators.features import alignment, documents, guesses, roles, table
 from keras_collators.features.batch import Batch
 from keras_collators.features.roles import Reading
 from keras_collators.features.table import Role
-from keras_collators.ops import padding, rows
+from keras_collators.ops import dropping, padding, rows
 from keras_collators.ops.rows import Feature
 
 
@@ -127,11 +127,11 @@ class Reader:
         if "attention_mask" not in tokens:
             return None
         mask = tokens["attention_mask"]
-        return rows.trimmed(mask.with_values(tf.not_equal(mask.values, 0)), ("left", "right"))
+        return dropping.trimmed(mask.with_values(tf.not_equal(mask.values, 0)), ("left", "right"))
 
     def unpadded(self, tokens: Mapping[str, Feature]) -> rows.Rows:
         """Lined-up features as ragged rows with no padding."""
-        return rows.keep_tokens(tokens, self.inside(tokens))
+        return dropping.keep_tokens(tokens, self.inside(tokens))
 
     def line_up(self, tokens: Mapping[str, Feature], key: str = "input_ids") -> dict[str, Feature]:
         """Gives every feature the form and the lengths of the ids, which errors call `key`."""

@@ -8,6 +8,7 @@ from keras_collators.features.table import Role, checked_roles
 from keras_collators.inspection.rows import Row, Text, read_rows
 from keras_collators.inspection.view import Column, View, printable
 from keras_collators.ops.labels import IGNORED
+from keras_collators.tokenizers import token_names
 
 _PADDING = Column("·", kind="padding")
 _BOUNDARY, _PREFIX_END = Column("|", "|", "boundary"), Column("»", "»", "boundary")
@@ -128,17 +129,7 @@ def _is_target(label: Any) -> bool:
 
 
 def _token_namer(tokenizer: Any) -> Namer:
-    look_up = getattr(tokenizer, "id_to_token", None) or getattr(
-        tokenizer, "convert_ids_to_tokens", str
-    )
-
-    def name(token_id: int) -> str:
-        try:
-            return printable(look_up(token_id) or str(token_id))
-        except (ValueError, IndexError, OverflowError):  # A stray id is what a reader looks for.
-            return str(token_id)
-
-    return name
+    return lambda token_id: printable(token_names.piece_of(tokenizer, token_id) or str(token_id))
 
 
 def _counted(number: int, noun: str) -> str:

@@ -148,13 +148,9 @@ class Audited:
 def read_vocabulary(tokenizer: Any, unknown_id: int | None) -> Vocabulary:
     """Of a tokenizer of any library. A spec knows neither names nor the unknown token."""
     spec = TokenizerSpec.from_tokenizer(tokenizer)
-    spell = getattr(tokenizer, "id_to_token", getattr(tokenizer, "convert_ids_to_tokens", str))
 
     def name(token_id: int) -> str:
-        try:
-            return str(spell(token_id))
-        except (ValueError, IndexError, OverflowError):  # Stray ids have a flag of their own.
-            return ""
+        return token_names.piece_of(tokenizer, token_id) or str(token_id)
 
     named = getattr(tokenizer, "special_tokens_map", {}).get("unk_token")
     piece = named or getattr(tokenizer, "oov_token", "<unk>")

@@ -12,7 +12,7 @@ from keras_collators.features.roles import Reading
 from keras_collators.features.structs import Paths
 from keras_collators.features.table import Role
 from keras_collators.layers.padder import Padder, Tensors
-from keras_collators.ops import checks, compilation, labels, padding, rows
+from keras_collators.ops import checks, compilation, dropping, labels, padding, rows
 from keras_collators.ops.rows import Feature
 
 Outputs = Mapping[str, Feature | None]
@@ -124,7 +124,7 @@ class Collation:
         """Returns whether the hook has padded the rows itself."""
         reader, given = self.padder.reader, batch.tokens if "input_ids" in batch else {}
         inside = reader.inside(given) if given else None
-        unpadded = rows.keep_tokens(given, inside)
+        unpadded = dropping.keep_tokens(given, inside)
         batch.update(unpadded)
         batch.merge(reader.owner, hook(batch, seed), self._written(batch))
         ids = batch.get("input_ids")
@@ -138,7 +138,7 @@ class Collation:
         # The rows are the same, so they get back the padding that they came with.
         for name, feature in batch.tokens.items():
             fill = reader.fill(name, feature)
-            batch[name] = given[name] if name in same else rows.put_back(feature, inside, fill)
+            batch[name] = given[name] if name in same else dropping.put_back(feature, inside, fill)
         return False
 
     def _pad_and_transform(

@@ -12,7 +12,7 @@ from keras_collators.features.roles import Reading
 from keras_collators.layers import joining
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
-from keras_collators.ops import checks, compilation, flattening, labels, padding, rows
+from keras_collators.ops import checks, compilation, dropping, flattening, labels, padding, rows
 
 _OFFSETS, _HAD_OFFSETS, _VISIBLE = "_offsets", "_had_offsets", "_visible"
 
@@ -99,7 +99,7 @@ class FlatteningCollator(Collator):
         if self.max_length:
             padder.refuse_cuts(rows.lengths(batch["input_ids"]))
             ragged |= joining.labels_before_cut(batch, self._layout, self.spec.bos_token_id)
-            ragged = rows.cut(ragged, self.max_length, self.truncation_side)
+            ragged = dropping.cut(ragged, self.max_length, self.truncation_side)
         total = rows.splits(ragged["input_ids"])[-1]
         self._refuse_overflow("max_tokens", total)
         offsets = self._offsets(ragged, total, batch.readings.get("position_ids"))

@@ -13,7 +13,7 @@ from keras_collators.layers import sentinels
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.denoising import Denoiser
 from keras_collators.layers.padder import Tensors
-from keras_collators.ops import padding, rows, spans, vocabulary
+from keras_collators.ops import dropping, padding, rows, spans, vocabulary
 from keras_collators.ops.draws import Draws
 
 _OWNER = "MixtureOfDenoisersCollator"
@@ -95,7 +95,9 @@ class MixtureOfDenoisersCollator(Denoiser):
         if not (self.max_length and self._longest_mode):
             return {}
         self._padder().refuse_cuts(rows.lengths(batch["input_ids"]) + self._longest_mode)
-        return rows.cut(batch.tokens, self.max_length - self._longest_mode, self.truncation_side)
+        return dropping.cut(
+            batch.tokens, self.max_length - self._longest_mode, self.truncation_side
+        )
 
     def transform(self, batch: Batch, draws: Draws) -> Outputs:
         ids, real = batch["input_ids"], batch.real

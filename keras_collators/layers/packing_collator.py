@@ -12,7 +12,7 @@ from keras_collators.features.roles import Reading
 from keras_collators.layers import joining
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
-from keras_collators.ops import checks, labels, packing, prompts, rows
+from keras_collators.ops import checks, dropping, labels, packing, prompts, rows
 
 # Best fit compares every document with every row.
 _MAX_DOCUMENTS = 2**16
@@ -196,7 +196,7 @@ class PackingCollator(Collator):
         if self.overlong == "truncate":
             if drops_first:
                 ragged |= joining.labels_before_cut(batch, self._layout, self.spec.bos_token_id)
-            return rows.cut(ragged, self.max_length, self.truncation_side)
+            return dropping.cut(ragged, self.max_length, self.truncation_side)
         if self.overlong == "error":
             longest = rows.largest(rows.lengths(ragged["input_ids"]))
             message = (

@@ -19,6 +19,7 @@ from keras_collators.layers.padder import Padder, Tensors
 from keras_collators.ops import (
     checks,
     decoding,
+    dropping,
     labels,
     padding,
     rows,
@@ -152,7 +153,7 @@ class Seq2SeqCollator(Collator):
         tokens = reader.line_up(tokens, "labels")
         if "attention_mask" not in tokens:
             flags = given.with_values(~self._fillers(given.values))
-            tokens = rows.keep_tokens(tokens, rows.trimmed(flags, [reader.padding_side]))
+            tokens = dropping.keep_tokens(tokens, dropping.trimmed(flags, [reader.padding_side]))
 
         start, longest = None, rows.longest(given)
         if "decoder_input_ids" not in tokens and self.decoder_start_token_id is not None:
@@ -192,7 +193,7 @@ class Seq2SeqCollator(Collator):
             return start, longest
         is_eos, has_prompt = start == self.spec.eos_token_id, _COMPLETION in tokens
         own = decoding.own_starts(targets, real, start, is_eos, has_prompt)
-        kept = rows.keep(ragged, ~own)
+        kept = dropping.keep(ragged, ~own)
         if isinstance(given, tf.RaggedTensor):
             shed = rows.lengths(targets) - rows.lengths(kept["input_ids"])
             longest = rows.largest(rows.lengths(given) - shed)

@@ -4,7 +4,7 @@ Under XLA the size of a tensor can't depend on values, so dropping tokens leaves
 after the last row. Everything here reads rows through their splits and never sees those.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -132,71 +132,6 @@ def spread(per_row: tf.Tensor, like: tf.RaggedTensor) -> tf.RaggedTensor:
     return like.with_values(tf.gather(per_row, tf.minimum(row, size(per_row, 0) - 1)))
 
 
-def keep(features: Mapping[str, tf.RaggedTensor], wanted: tf.Tensor) -> Rows:
-    """Keeps the tokens that `wanted` marks, one flag for each flat value, in all features."""
-    values = {name: feature.values for name, feature in features.items()}
-    old_splits = splits(next(iter(features.values())))
-
-    def compact() -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-        before = running_total(wanted)
-        if compilation.in_xla():
-            total = size(wanted, 0)
-            targets = tf.where(wanted, before[:-1], -1)
-            source = tf.math.unsorted_segment_sum(tf.range(total), targets, total)
-        else:
-            source = tf.where(wanted)[:, 0]
-        kept = {name: tf.gather(value, source) for name, value in values.items()}
-        return kept, tf.gather(before, old_splits)
-
-    kept, new_splits = unless(lambda: tf.reduce_all(wanted), lambda: (values, old_splits), compact)
-    first, *_ = kept.values()
-    template = tf.RaggedTensor.from_row_splits(first, new_splits, validate=False)
-    return {name: template.with_values(value) for name, value in kept.items()}
-
-
-def keep_tokens(features: Mapping[str, Any], wanted: Any) -> Rows:
-    """Keeps the tokens that `wanted` marks, in all features, as ragged rows. None keeps all.
-
-    >>> tokens = {"input_ids": tf.ragged.constant([[5, 6, 7], [8]])}
-    >>> kc.ops.keep_tokens(tokens, tokens["input_ids"] > 5)["input_ids"].to_list()
-    [[6, 7], [8]]
-    """
-    if wanted is None:
-        return dict(features)
-    ragged = {name: as_ragged(feature) for name, feature in features.items()}
-    return keep(ragged, as_ragged(wanted).values)
-
-
-def put_back(kept: tf.RaggedTensor, wanted: Any, fill: Any) -> Any:
-    """Undoes `keep_tokens` for one feature, with `fill` in the cells that were left out."""
-    if wanted is None:
-        return kept
-    flags = as_ragged(wanted).values
-    return in_form_of(wanted, gather(kept.values, running_total(flags)[:-1], flags, fill))
-
-
-def trimmed(flags: tf.RaggedTensor, sides: Collection[str]) -> tf.RaggedTensor:
-    """Sets every flag but the runs of unset ones at the given ends of each row.
-
-    flags             0 1 0 1 0
-    both sides        0 1 1 1 0
-    """
-
-    def work() -> tf.Tensor:
-        before = running_total(flags.values)
-        at_bounds = tf.gather(before, splits(flags))
-        inside = tf.ones_like(flags.values)
-        if "left" in sides:
-            inside &= before[1:] > spread(at_bounds[:-1], flags).values
-        if "right" in sides:
-            inside &= before[:-1] < spread(at_bounds[1:], flags).values
-        return inside
-
-    return flags.with_values(
-        unless(lambda: tf.reduce_all(flags.values), lambda: flags.values, work)
-    )
-
-
 def flagged(index: tf.Tensor, total: Any) -> tf.Tensor:
     """`total` flags, set at each `index` that lies among them."""
     valid = tf.where(index < total, index, -1)
@@ -214,15 +149,6 @@ def latest(flags: tf.Tensor) -> tf.Tensor:
         tf.range(total) + 1, tf.where(flags, number, -1), total + 1
     )
     return tf.gather(where, number) - 1
-
-
-def cut(features: Mapping[str, tf.RaggedTensor], limit: int, side: str) -> Rows:
-    """Drops what each row has beyond `limit` tokens from its `side`."""
-    first = next(iter(features.values()))
-    row, place = locate(splits(first), size(first.values, 0))
-    if side == "right":
-        return keep(features, place < limit)
-    return keep(features, place >= tf.gather(tf.pad(lengths(first), [[0, 1]]), row) - limit)
 
 
 def previous(tensor: tf.Tensor, fill: Any) -> tf.Tensor:

@@ -54,6 +54,15 @@ def fim_ids(pieces: Mapping[str, int]) -> list[int | None]:
     return [next((pieces[n] for n in names if n in pieces), None) for names in _FILL_IN_THE_MIDDLE]
 
 
+def piece_of(tokenizer: Any, token_id: int) -> str:
+    """An id's piece, or "" for a stray id and for a spec, which knows none."""
+    look_up = getattr(tokenizer, "id_to_token", getattr(tokenizer, "convert_ids_to_tokens", None))
+    try:
+        return (look_up(token_id) or "") if look_up else ""
+    except (ValueError, IndexError, OverflowError):
+        return ""
+
+
 def full_stop_ids(tokenizer: Any) -> list[int]:
     """The pieces that spell a full stop, with or without a space before it."""
     if hasattr(tokenizer, "pipeline"):

@@ -155,6 +155,7 @@ def test_tokens_per_batch_is_kept_and_used(options):
     [
         ({"input_ids": [[1] * 8] * 4}, 3),
         ({"input_ids": [1], "labels": [1] * 16}, 6),
+        ({"query_input_ids": [1] * 2, "negatives_input_ids": [[1] * 8] * 3}, 3),
         ({"first_ids": [1] * 6, "second_ids": [1] * 7}, 6),
         ({"prompt_ids": [1] * 8, "chosen_ids": [1] * 2, "rejected_ids": [1] * 8}, 3),
     ],

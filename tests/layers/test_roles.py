@@ -90,6 +90,9 @@ LAYERS = {
     "seq2seq": (kc.Seq2SeqCollator, {"padding_side": "left"}, pads(side="left")),
     "permutation": (kc.PermutationLMCollator, {}, pads(multiple=2)),
     "spans": (kc.SpanCorruptionCollator, {"noise_density": 0.4}, None),
+    "prefix": (kc.PrefixLMCollator, {"decoder_only": True, "max_length": 6}, pads(6)),
+    "denoisers": (kc.MixtureOfDenoisersCollator, {}, None),
+    "infilling": (kc.TextInfillingCollator, {"sentence_end_ids": range(10, 300)}, None),
     "flattening": (kc.FlatteningCollator, {}, flattens),
     "packing": (kc.PackingCollator, {"max_length": 5}, packs),
 }
@@ -118,22 +121,25 @@ def without_positions(batch, stack):
 
 def assert_follows(found, batch, stack):
     tags = found["tags"]
-    if "spans" not in stack:
+    is_random = any(LAYERS[name][2] is None for name in stack)
+    if not is_random:
         cells = batch["input_ids"]
         for name in stack:
             cells = LAYERS[name][2](cells)
         assert tags == cells
     assert found["bbox"] == [[[i, -i] for i in row] for row in tags]
-    assert found.get("attention_mask", np.sign(tags).tolist()) == np.sign(tags).tolist()
     ids = found["input_ids"]
-    if not {"masking", "permutation", "spans"} & set(stack):
-        assert ids == tags
+    assert found.get("attention_mask", np.sign(ids).tolist()) == np.sign(ids).tolist()
+    # A cell holds its own token, or a mask or a sentinel.
+    is_ordinary = (np.array(ids) > 3) & (np.array(ids) < 990)
+    if "masking" not in stack:
+        assert np.array_equal(np.array(ids)[is_ordinary], np.array(tags)[is_ordinary])
     assert found["vector"] == batch["vector"]
     assert found["summary"] == padded(batch["summary"])
     assert found["source"] == [name.encode() for name in batch["source"]]
     for example, place in enumerate(batch.get("answer", [])):
         token, row = batch["input_ids"][example][place], min(example, len(tags) - 1)
-        stays = token in tags[row] and ("spans" not in stack or token in ids[row])
+        stays = token in tags[row] and (not is_random or token in ids[row])
         assert found["answer"][example] == (tags[row].index(token) if stays else X)
 
 

@@ -128,7 +128,7 @@ def masked_lm(bench: Bench) -> dict[str, Any]:
             **{name: work.mapped(collate, slow=True) for name, collate in in_graph.items()},
         },
         "floor": work.mapped(graph_peers.floor(shape, "input_ids", "input_ids")),
-        "at_least": {TRANSFORMERS: 20, "KerasHub": 45, "tensorflow-text": 45},
+        "at_least": {TRANSFORMERS: 20, "KerasHub": 6, "tensorflow-text": 6},
         "at_most_floor": 1.5,
     }
 

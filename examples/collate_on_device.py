@@ -22,7 +22,8 @@ class CollatingModel(keras.Model):
     def __init__(self, spec: kc.TokenizerSpec, task: str, width: int, num_layers: int = 1) -> None:
         super().__init__()
         self.eos_token_id, self.causal = spec.eos_token_id, task == "causal_lm"
-        self.collator = kc.CausalLMCollator(spec) if self.causal else kc.MaskedLMCollator(spec)
+        collator = kc.CausalLMCollator if self.causal else kc.MaskedLMCollator
+        self.collator = collator(spec, padding="max_length", max_length=width)
         self.fit_format = kc.FitFormat(task, ["input_ids", "document_ids"])
         self.tokens = keras_nlp.layers.ReversibleEmbedding(spec.vocab_size, 64)
         self.positions = keras.layers.Embedding(width, 64)

@@ -147,6 +147,12 @@ class Collator(TensorLayer):
             warn=self._warn,
         )
 
+    def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
+        # Dense rows keep their width, so such a model compiles once for each shape that it is fed.
+        if not self.moves_tokens and not any(tensor.ragged for tensor in tf.nest.flatten(inputs)):
+            self.supports_jit = True
+        return super().compute_output_spec(inputs, **kwargs)
+
     def pad_value(self, key: str) -> int | float | str:
         """The value that this layer pads the feature `key` with."""
         return self._padder().reader.pad_values.get(key, 0)

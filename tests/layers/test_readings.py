@@ -315,6 +315,10 @@ def test_only_a_static_width_asks_for_xla():
     assert not kc.CausalLMCollator(SPEC).supports_jit
     assert not kc.MultipleChoiceCollator(SPEC, **TO_FIVE).supports_jit
     assert kc.CausalLMCollator(SPEC, **TO_FIVE).supports_jit
+    for is_ragged in (False, True):
+        layer = kc.CausalLMCollator(SPEC)
+        layer(keras.Input([None], dtype="int32", ragged=is_ragged))
+        assert layer.supports_jit != is_ragged
 
 
 def test_a_graph_warns_when_it_is_traced():

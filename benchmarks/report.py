@@ -43,7 +43,7 @@ def chart(results: Sequence[Result], path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="Speed relative to the fastest peer")
     axes.set_xlim(
-        min([0.8, *(ratio / 2 for ratio, *_ in bars)]), 6 * max([1, *(r for r, *_ in bars)])
+        min([0.8, *(ratio / 2 for ratio, *_ in bars)]), 20 * max([1, *(r for r, *_ in bars)])
     )
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.spines[["top", "right"]].set_visible(False)

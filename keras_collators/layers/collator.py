@@ -104,6 +104,7 @@ class Collator(TensorLayer):
             raise ValueError(f"{title}: `pad_to_multiple_of` pads. Remove padding=False.")
         # Otherwise Keras, on a host with a GPU, would compile a model anew for each width.
         self.supports_jit = self.padding == "max_length"
+        self._option_names = tuple(options.names(type(self)))
         self._kernel = compilation.Kernel()
         self._warn = warn_once(set())
 
@@ -130,7 +131,7 @@ class Collator(TensorLayer):
         return structs.nest(collation.run(features, paths, seed), paths)
 
     def _collation(self, padder: Padder, paths: structs.Paths | None = None) -> Collation:
-        settings = [hash(self.spec), *(getattr(self, n, None) for n in options.names(type(self)))]
+        settings = [hash(self.spec), *(getattr(self, n, None) for n in self._option_names)]
         has = {hook: getattr(type(self), hook) is not getattr(Collator, hook) for hook in _HOOKS}
         return Collation(
             padder=padder,
@@ -160,7 +161,7 @@ class Collator(TensorLayer):
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), "tokenizer": self.spec.get_config()}
         if options.is_built_in(type(self)):
-            kept = {name: getattr(self, name) for name in options.names(type(self))}
+            kept = {name: getattr(self, name) for name in self._option_names}
             dicts = {name: dict(v) for name, v in kept.items() if isinstance(v, Mapping)}
             return {**config, **kept, **dicts}
         if self._given() is None:

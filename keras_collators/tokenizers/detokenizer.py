@@ -11,11 +11,10 @@ from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
 from keras_collators.features import conversion
 from keras_collators.ops import checks, stripping
+from keras_collators.ops.labels import IGNORED
 from keras_collators.tokenizers.decoders import vocabulary
 from keras_collators.tokenizers.decoders.steps import Decoder
 from keras_collators.tokenizers.loading.json_object import MAX_PIECES, JsonObject
-
-_IGNORED_LABEL = -100
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -53,7 +52,7 @@ class Detokenizer(TensorLayer):
         if not pieces or not all(0 <= index < MAX_PIECES for index in stripped | special):
             description.raise_invalid(f"needs pieces, and ids from 0 to {MAX_PIECES - 1}")
         stripped |= special if skip_special_tokens else set()
-        self._stripped = np.array([_IGNORED_LABEL, *sorted(stripped)])
+        self._stripped = np.array([IGNORED, *sorted(stripped)])
         self._vocab_size = len(pieces)
         # A vocabulary may skip ids. The last entry stands for all that are out of range.
         self._has_piece = np.array([*map(bool, pieces), False])

@@ -77,7 +77,7 @@ class Pipeline:
         spelled = byte_letters.spell(text) if "ByteLevel" in self._splitter_kinds else text
         # BPE spells the few words that it must merge by itself, so only offsets need all the rest.
         text = text if isinstance(self.model, BytePairs) else spelled
-        words = texts.splits_at(text.word_starts)
+        words = indexing.splits_at(text.word_starts)
         # The model makes what it likes of a marker, and `_resolve_markers` then corrects it.
         pieces = self.model(tf.where(text.markers, ord("a"), text.chars), words)
         return self._resolve_markers(text, words, pieces, self._offsets(spelled, pieces))
@@ -93,22 +93,17 @@ class Pipeline:
         self, text: texts.Text, words: tf.Tensor, pieces: models.Pieces, offsets: tf.Tensor
     ) -> Tokens:
         """Gives an added token its id, and ends a row at each row end."""
-        heads = tf.gather(text.chars, words[:-1])
+        heads = indexing.take(text.chars, words[:-1])
         marked = indexing.positions(heads >= texts.ROW_END)
         markers, counts = tf.gather(heads, marked), indexing.lengths_of(pieces.splits)
         is_added = markers > texts.ROW_END
-        index, edits = indexing.splice(
-            tf.size(pieces.ids),
-            tf.gather(pieces.splits, marked),
-            tf.gather(counts, marked),
-            tf.cast(is_added, tf.int32),
+        merged = indexing.Splice(
+            tf.gather(pieces.splits, marked), tf.gather(counts, marked), tf.cast(is_added, tf.int32)
         )
         added, row_ends = indexing.positions(is_added), indexing.positions(~is_added)
         added_words = tf.gather(marked, added)
+        edits = merged.at + tf.cumsum(merged.added - merged.removed, exclusive=True)
         splits = tf.concat([[0], tf.gather(edits, row_ends)], 0)
-
-        def merged(of_pieces: tf.Tensor, of_added: tf.Tensor) -> tf.Tensor:
-            return tf.gather(tf.concat([of_pieces, of_added], 0), index)
 
         ids = merged(pieces.ids, tf.gather(markers, added) - texts.FIRST_ADDED)
         word_of = indexing.repeat(tf.range(tf.size(heads)), counts)

@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_collators.tokenizers.text import indexing
-from keras_collators.tokenizers.text import stream as texts
 from keras_collators.tokenizers.text.lookup import Table, fingerprints
 
 _SINGLE_BYTES = np.array([bytes([byte]) for byte in range(256)], object)
@@ -24,7 +23,7 @@ class Fuse(Join):
     """Joins each row. The bytes of half a character become U+FFFD."""
 
     def __call__(self, tokens: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        splits = texts.splits_at(rows != indexing.previous(rows, -1))
+        splits = indexing.splits_at(rows != indexing.previous(rows, -1))
         fused = tf.strings.unicode_transcode(_join(tokens, splits), "UTF-8", "UTF-8")
         return fused, tf.gather(rows, splits[:-1])
 
@@ -46,14 +45,14 @@ class ByteFallback(Join):
         values = self._bytes(fingerprints(tokens))
         is_byte, row_goes_on = values >= 0, rows == indexing.previous(rows, -1)
         singles = tf.gather(tf.constant(_SINGLE_BYTES), tf.maximum(values, 0))
-        runs = texts.splits_at(~(is_byte & indexing.previous(is_byte, False) & row_goes_on))
+        runs = indexing.splits_at(~(is_byte & indexing.previous(is_byte, False) & row_goes_on))
         stray = _stray_bytes(singles, values, runs)
         if not self._keep_valid_characters:
             spoiled = indexing.lengths_of(tf.gather(indexing.splits_of(stray), runs))
             stray = indexing.repeat(spoiled, indexing.lengths_of(runs))
         tokens = tf.where(is_byte, tf.where(stray > 0, "\ufffd", singles), tokens)
         valid = is_byte & (stray == 0)
-        splits = texts.splits_at(~(valid & indexing.previous(valid, False) & row_goes_on))
+        splits = indexing.splits_at(~(valid & indexing.previous(valid, False) & row_goes_on))
         return _join(tokens, splits), tf.gather(rows, splits[:-1])
 
 

@@ -66,12 +66,9 @@ def fuse(pieces: Pieces, unknown_id: int) -> Pieces:
 
 
 def spell_in_bytes(pieces: Pieces, at: tf.Tensor, chars: tf.Tensor, byte_ids: list[int]) -> Pieces:
-    """Swaps the one-letter pieces `at` for a piece for each byte. The last covers the letter."""
-    unknown = tf.gather(chars, tf.gather(indexing.splits_of(pieces.lengths), at))
-    spelled, counts = texts.utf8_bytes(unknown)
-    index, _ = indexing.splice(tf.size(pieces.ids), at, tf.ones_like(at), counts)
-    ids = tf.concat([pieces.ids, tf.gather(tf.constant(byte_ids), spelled)], 0)
+    """Swaps the pieces `at`, one of `chars` each, for their bytes. The last covers the letter."""
+    spelled, counts = texts.utf8_bytes(chars)
+    splice = indexing.Splice(at, tf.ones_like(at), counts)
+    ids = splice(pieces.ids, tf.gather(tf.constant(byte_ids), spelled))
     last = indexing.put(tf.zeros_like(spelled), tf.cumsum(counts) - 1, tf.ones_like(counts))
-    lengths = tf.concat([pieces.lengths, last], 0)
-    growth = tf.gather(indexing.splits_of(counts - 1), indexing.search(at, pieces.splits))
-    return Pieces(tf.gather(ids, index), tf.gather(lengths, index), pieces.splits + growth)
+    return Pieces(ids, splice(pieces.lengths, last), splice.move(pieces.splits))

@@ -8,12 +8,14 @@ import reprlib
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.tokenizers.loading.json_object import MAX_PIECES, JsonObject
+from keras_collators.tokenizers.loading.json_object import JsonObject
 from keras_collators.tokenizers.models import base as models
 from keras_collators.tokenizers.models.long_runs import LongRuns
+from keras_collators.tokenizers.models.merge_order import pair_keys
 from keras_collators.tokenizers.models.merges import Merges
 from keras_collators.tokenizers.text import byte_letters, indexing
 from keras_collators.tokenizers.text import stream as texts
+from keras_collators.tokenizers.text.indexing import take
 from keras_collators.tokenizers.text.lookup import Table, fingerprints
 
 _NONE = -1
@@ -56,10 +58,11 @@ class BytePairs:
             self._joints = _Joints(pieces, rules, self._fuse_unknown and not self._byte_ids)
         # Most words of a text are one piece, and skip the merging.
         whole = np.flatnonzero(lengths) if ignore_merges else whole
-        spell = byte_letters.bytes_of if byte_level else str.encode
+        spell = byte_letters.text_of if byte_level else str
         words = {word: index for index in whole.tolist() if (word := spell(pieces[index]))}
-        keys = fingerprints(tf.constant(list(words), tf.string))
+        keys = fingerprints(texts.pack(*texts.decode(tf.constant(list(words), tf.string))))
         self._whole_words = Table(keys, list(words.values()), _NONE)
+        self._lengths = lengths.astype(np.int32)
 
     def _try_pieces(
         self, pieces: list[str], lengths: np.ndarray, rules: np.ndarray
@@ -84,36 +87,37 @@ class BytePairs:
 
     def __call__(self, chars: tf.Tensor, splits: tf.Tensor) -> models.Pieces:
         if self._joints is None:
-            return self._encode(texts.encode(chars, splits))
+            return self._encode(chars, splits)
         cuts = self._joints.cut(chars, splits)
-        pieces = self._encode(texts.encode(chars, cuts))
-        return pieces._replace(splits=tf.gather(pieces.splits, indexing.search(cuts, splits)))
+        pieces = self._encode(chars, cuts)
+        return pieces._replace(splits=take(pieces.splits, indexing.search(cuts, splits)))
 
-    def _encode(self, words: tf.Tensor) -> models.Pieces:
-        distinct, which = tf.unique(words)
+    def _encode(self, chars: tf.Tensor, splits: tf.Tensor) -> models.Pieces:
+        distinct, which = tf.unique(texts.pack(chars, splits))
         whole = self._whole_words(fingerprints(distinct))
         rest = indexing.positions(whole == _NONE)
-        letters_of = byte_letters.of_strings if self._byte_level else texts.decode
-        ids, widths, splits = self._symbols(*letters_of(tf.gather(distinct, rest)))
+        chars, splits = texts.unpack(take(distinct, rest), chars.dtype)
+        if self._byte_level:
+            chars, splits = byte_letters.of_words(chars, splits)
+        ids, widths, splits = self._symbols(chars, splits)
         merged = self._merge(ids, splits)
-        ends = tf.gather(indexing.splits_of(widths), indexing.splits_of(merged.sizes))
+        ends = take(indexing.splits_of(widths), indexing.splits_of(merged.sizes))
 
         # Each word takes its pieces from a pool: the merged ones, then a slot for each whole word.
         slots = tf.size(merged.ids) + tf.range(tf.size(whole))
         starts = indexing.put(slots, rest, merged.splits[:-1])
         counts = indexing.put(tf.ones_like(whole), rest, indexing.lengths_of(merged.splits))
-        index, splits = indexing.ranges(tf.gather(starts, which), tf.gather(counts, which))
-        unit = "BYTE" if self._byte_level else "UTF8_CHAR"
-        lengths = [indexing.lengths_of(ends), tf.strings.length(distinct, unit)]
-        ids = tf.gather(tf.concat([merged.ids, whole], 0), index)
-        return models.Pieces(ids, tf.gather(tf.concat(lengths, 0), index), splits)
+        index, splits = indexing.ranges(take(starts, which), take(counts, which))
+        lengths = [indexing.lengths_of(ends), take(self._lengths, tf.maximum(whole, 0))]
+        ids = take(tf.concat([merged.ids, whole], 0), index)
+        return models.Pieces(ids, take(tf.concat(lengths, 0), index), splits)
 
     def _symbols(self, chars: tf.Tensor, splits: tf.Tensor) -> models.Pieces:
         """What merging starts from: a piece for each letter, and stand-ins for unknown ones."""
         symbols = models.Pieces(texts.look_up(self._letter_ids, chars), tf.ones_like(chars), splits)
         if self._byte_ids:
             unknown = indexing.positions(symbols.ids == _NONE)
-            return models.spell_in_bytes(symbols, unknown, chars, self._byte_ids)
+            return models.spell_in_bytes(symbols, unknown, take(chars, unknown), self._byte_ids)
         if self.unknown_id is None:  # `tokenizers` then drops the letter
             kept = indexing.positions(symbols.ids != _NONE)
             ids = tf.gather(symbols.ids, kept)
@@ -146,8 +150,8 @@ class _Joints:
 
     def cut(self, chars: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
         groups = texts.look_up(self._groups, chars)
-        apart = tf.gather(self._apart, indexing.previous(groups, 0) * self._size + groups)
-        return texts.splits_at(apart | indexing.flags(splits[:-1], tf.size(chars)))
+        apart = take(self._apart, indexing.previous(groups, 0) * self._size + groups)
+        return indexing.splits_at(apart | indexing.flags(splits[:-1], tf.size(chars)))
 
 
 def _read_byte_ids(model: JsonObject, vocabulary: dict[str, int]) -> list[int]:
@@ -179,5 +183,5 @@ def _read_merges(model: JsonObject, vocabulary: dict[str, int]) -> np.ndarray:
             model.raise_invalid(f"needs two pieces in each merge, and has {reprlib.repr(merge)}")
     rules = np.array(ids, np.int64).reshape(-1, 3)
     # A repeated rule has the rank of its last mention.
-    _, last = np.unique((rules[:, 0] * MAX_PIECES + rules[:, 1])[::-1], return_index=True)
+    _, last = np.unique(pair_keys(rules[:, 0], rules[:, 1])[::-1], return_index=True)
     return rules[np.sort(len(rules) - 1 - last)]

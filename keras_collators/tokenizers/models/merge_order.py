@@ -6,8 +6,17 @@
 from collections import defaultdict
 
 import numpy as np
+import tensorflow as tf
 
+from keras_collators.tokenizers.loading.json_object import MAX_PIECES
+
+NO_PAIR = MAX_PIECES**2
 _MAX_CASCADE = 64
+
+
+def pair_keys(left: np.ndarray | tf.Tensor, right: np.ndarray | tf.Tensor) -> tf.Tensor:
+    """One number below `NO_PAIR` for each pair of int64 ids."""
+    return left * MAX_PIECES + right
 
 
 def longest_containing(rules: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -18,6 +27,28 @@ def longest_containing(rules: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         for part in (0, 1):
             np.maximum.at(longest, group[:, part], longest[group[:, 2]])
     return longest
+
+
+def threats(rules: np.ndarray) -> np.ndarray | None:
+    """For two neighbours, a rank before which neither merges with a piece that holds the other.
+
+    The rule ("th", "e") threatens the neighbours ("th", "e") and ("h", "e"). The table is read at
+    a pair's key modulo its size: pairs that share a place get the earlier rank, which is still
+    true. There is none if a piece can be made in two ways.
+    """
+    if len(np.unique(rules[:, 2])) < len(rules):
+        return None
+    table = np.full(3 * len(rules) | 1, len(rules), np.int32)
+    maker = np.full(rules.max(initial=0) + 1, -1)
+    maker[rules[:, 2]] = np.arange(len(rules))
+    for side in (0, 1):
+        ranks, pairs = np.arange(len(rules), dtype=np.int32), rules[:, :2].copy()
+        while len(ranks):
+            np.minimum.at(table, pair_keys(*pairs.T) % len(table), ranks)
+            made = maker[pairs[:, side]] >= 0
+            ranks, pairs = ranks[made], pairs[made]
+            pairs[:, side] = rules[maker[pairs[:, side]], 1 - side]
+    return table
 
 
 def timing(rules: np.ndarray, late: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,15 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.tokenizers.loading.json_object import MAX_PIECES
 from keras_collators.tokenizers.models import merge_order
+from keras_collators.tokenizers.models.merge_order import pair_keys
 from keras_collators.tokenizers.text import indexing
-from keras_collators.tokenizers.text import stream as texts
+from keras_collators.tokenizers.text.indexing import take
 from keras_collators.tokenizers.text.lookup import Table
 
-_GONE, _GAP = -1, 0  # A symbol is its id plus one, and a gap stands before each word.
-_SHARE_BITS = 12  # The shares of a piece's parts add up to at most 2**12.
-_PAIR = 2 * MAX_PIECES
+_GONE = -1
+_SHARE_BITS = 12  # The shares of a piece's letters add up to at most 2**12.
 _VECTOR = tf.TensorShape([None])
 
 
@@ -28,112 +27,148 @@ class Merged(NamedTuple):
     splits: tf.Tensor  # between words
 
 
+class _Layout(NamedTuple):
+    """The block and the word of each letter."""
+
+    blocks: tf.Tensor
+    words: tf.Tensor
+
+
 class Merges:
     """`rules` holds the left, right and merged id of each merge, by rank; `lengths` is by id.
 
-    `cautious` saves studying the late rules, and makes them all merge in turn from the left.
+    `cautious` saves studying the rules: late ones all merge in turn from the left, and no pair is
+    known to be safe from its neighbours.
     """
 
     def __init__(self, rules: np.ndarray, lengths: np.ndarray, cautious: bool = False) -> None:
         self.rules, self.lengths = rules, lengths
         left, right, merged = rules.T
         self._never = len(rules)
-        self._ranks = Table((left + 1) * _PAIR + right + 1, np.arange(len(rules)), self._never)
+        self._ranks = Table(pair_keys(left, right), np.arange(len(rules)), self._never)
         self._growth = merged - left
         self.longest = merge_order.longest_containing(rules, lengths)
-        self._shares = np.append(4 << _SHARE_BITS, (lengths << _SHARE_BITS) // self.longest)
+        self._shares = (lengths << _SHARE_BITS) // self.longest
 
         # A rule is late if a better one uses its piece. Its merge then sets off a cascade.
         first_use = np.full(len(lengths), self._never)
         np.minimum.at(first_use, rules[:, :2], np.arange(len(rules))[:, None])
-        late = first_use[merged] < np.arange(len(rules))
-        self._radius_bits = _SHARE_BITS + int(late.any())
-        self.in_turn: np.ndarray = late
-        self._together: np.ndarray = np.zeros_like(late)
+        self._late = first_use[merged] < np.arange(len(rules))
+        self._block_bits = _SHARE_BITS + int(self._late.any())
+        self.in_turn: np.ndarray = self._late
+        self._together: np.ndarray = np.zeros_like(self._late)
+        self._threats: np.ndarray | None = None
         if not cautious:
-            self.in_turn, self._together = merge_order.timing(rules, late)
+            self.in_turn, self._together = merge_order.timing(rules, self._late)
+            self._threats = merge_order.threats(rules)
 
     def __call__(self, ids: tf.Tensor, splits: tf.Tensor) -> Merged:
-        symbols, word_of = _lay_out(ids, splits)
+        layout = self._lay_out(ids, splits)
         symbols, _ = tf.while_loop(
             lambda symbols, places: tf.size(places) > 0,
-            lambda symbols, places: self._round(symbols, places, word_of)[:2],
-            (symbols, tf.range(tf.size(symbols))),
+            lambda symbols, places: self._round(symbols, places, layout)[:2],
+            (tf.cast(ids, tf.int64), tf.range(tf.size(ids))),
             shape_invariants=(_VECTOR, _VECTOR),
             parallel_iterations=1,
         )
-        return _collect(symbols)
+        return _collect(symbols, splits)
 
     def observe(self, ids: tf.Tensor, splits: tf.Tensor) -> tuple[Merged, np.ndarray]:
         """Merges eagerly, and also tells which rules were used."""
-        symbols, word_of = _lay_out(ids, splits)
-        places, used = tf.range(tf.size(symbols)), np.zeros(len(self.rules), bool)
+        layout, used = self._lay_out(ids, splits), np.zeros(len(self.rules), bool)
+        symbols, places = tf.cast(ids, tf.int64), tf.range(tf.size(ids))
         while len(places):
-            symbols, places, ranks = self._round(symbols, places, word_of)
+            symbols, places, ranks = self._round(symbols, places, layout)
             used[ranks.numpy()] = True
-        return _collect(symbols), used
+        return _collect(symbols, splits), used
+
+    def _lay_out(self, ids: tf.Tensor, splits: tf.Tensor) -> _Layout:
+        """Cuts words into blocks so long that a piece lies in two at most. A cascade doubles that.
+
+        Length is counted in shares: a letter's is one over the length of the longest piece that it
+        can become part of. An empty block stands between words.
+        """
+        words = indexing.repeat(tf.range(tf.size(splits) - 1), indexing.lengths_of(splits))
+        distance = tf.cumsum(take(self._shares, ids), exclusive=True)
+        blocks = tf.cast(tf.bitwise.right_shift(distance, self._block_bits), tf.int32)
+        return _Layout(blocks + 2 * words, words)
 
     def _round(
-        self, everything: tf.Tensor, places: tf.Tensor, word_of: tf.Tensor
+        self, everything: tf.Tensor, places: tf.Tensor, layout: _Layout
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """`places` are where the symbols of unfinished words stand in `everything`."""
-        symbols, words = tf.gather(everything, places), tf.gather(word_of, places)
-        ranks = self._ranks(symbols * _PAIR + indexing.following(symbols, _GAP))
-        lefts, best = self._due(ranks, symbols), _minima(ranks, words)
-        if self._together.any():  # These wait until they are the best of their word.
-            due = tf.gather(ranks, lefts)
-            early = tf.gather(self._together, due) & (
-                due > tf.gather(best, tf.gather(words, lefts))
-            )
-            lefts = tf.gather(lefts, indexing.positions(~early))
-        rights, used = lefts + 1, tf.gather(ranks, lefts)
+        """`places` are where the symbols that may yet merge stand in `everything`.
 
-        at = tf.gather(places, tf.concat([lefts, rights], 0))
-        changes = tf.concat([tf.gather(self._growth, used), _GONE - tf.gather(symbols, rights)], 0)
-        everything += indexing.scatter(at, changes, tf.size(everything))
-        unfinished = tf.cast(best < self._never, tf.int32)
-        taken = indexing.scatter(rights, tf.ones_like(rights), tf.size(places))
-        places = tf.gather(places, indexing.positions(tf.gather(unfinished, words) - taken))
-        return everything, places, used
-
-    def _due(self, ranks: tf.Tensor, symbols: tf.Tensor) -> tf.Tensor:
-        """The pairs that have the best rank as far around them as any piece could reach.
-
-        No earlier merge can take their symbols. Distance is counted in shares: a symbol's length
-        over that of the longest piece that it can become part of. A cascade doubles the radius.
+        A pair has the index of its right symbol.
         """
-        distance = tf.cumsum(tf.gather(self._shares, symbols))
-        blocks = tf.bitwise.right_shift(distance, self._radius_bits)
-        order, worst = ranks, self._never - 1
+        symbols, blocks = take(everything, places), take(layout.blocks, places)
+        keys = pair_keys(indexing.previous(symbols, 0), symbols)
+        keys = tf.where(blocks - indexing.previous(blocks, -2) < 2, keys, merge_order.NO_PAIR)
+        ranks = self._ranks(keys)
+        due, unfinished = self._best_nearby(ranks, blocks)
+        if self._threats is not None:
+            due |= self._safe(ranks, keys, self._threats)
+        rights = _every_other(due, ranks)
+        if self._together.any():  # These wait until they are the best of their word.
+            words, asked = take(layout.words, places), take(ranks, rights)
+            best = take(_minima(ranks, words), take(words, rights))
+            rights = take(
+                rights, indexing.positions(~take(self._together, asked) | (asked == best))
+            )
+        used = take(ranks, rights)
+
+        at = take(places, tf.concat([rights - 1, rights], 0))
+        changes = tf.concat([take(self._growth, used), _GONE - take(symbols, rights)], 0)
+        everything += indexing.scatter(at, changes, tf.size(everything))
+        kept = unfinished & ~indexing.flags(rights, tf.size(places))
+        return everything, tf.gather_nd(places, tf.where(kept)), used
+
+    def _best_nearby(self, ranks: tf.Tensor, blocks: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Which pairs are the best of their block and the two beside it, and where any is left.
+
+        No earlier merge can take the symbols of such a pair, as no piece reaches further.
+        """
+        order, never = ranks, self._never
         if self.in_turn.any():  # Of such pairs with one rank, the leftmost is best.
-            in_turn = tf.gather(np.append(self.in_turn, 0).astype(np.int64), ranks)
+            in_turn = take(np.append(self.in_turn, 0).astype(np.int64), ranks)
             turns = in_turn * tf.range(tf.size(ranks, tf.int64))
-            order, worst = tf.cast(ranks, tf.int64) * 2**31 + turns, self._never * 2**31 - 1
-        best = tf.pad(tf.minimum(_minima(order, blocks), worst), [[1, 1]], constant_values=worst)
-        best = tf.minimum(tf.minimum(best[:-2], best[2:]), best[1:-1])
-        at = indexing.positions(order == tf.gather(best, blocks))
+            order, never = tf.cast(ranks, tf.int64) * 2**31 + turns, never * 2**31
+        best = tf.pad(_minima(order, blocks), [[1, 1]], constant_values=never)
+        best = take(tf.minimum(tf.minimum(best[:-2], best[2:]), best[1:-1]), blocks)
+        unfinished = best < never
+        return (order == best) & unfinished, unfinished
 
-        # In a run such as "aaaaa", every other pair merges, counting from the run's start.
-        opens = tf.minimum(at - indexing.previous(at, -2) - 1, 1)
-        starts = tf.gather(tf.gather(at, indexing.positions(opens)), tf.cumsum(opens) - 1)
-        whole = tf.gather(ranks, starts - 1) != tf.gather(ranks, starts)
-        return tf.gather(at, indexing.positions(whole & ((at - starts) % 2 == 0)))
+    def _safe(self, ranks: tf.Tensor, keys: tf.Tensor, threats: np.ndarray) -> tf.Tensor:
+        """Which pairs rank before every merge that could take one of their symbols from outside.
+
+        Merging one now changes nothing else, unless its rule is late.
+        """
+        threat = tf.where(
+            keys == merge_order.NO_PAIR, self._never, take(threats, keys % len(threats))
+        )
+        threat = tf.pad(threat, [[1, 1]], constant_values=self._never)
+        safe = ranks < tf.minimum(threat[:-2], threat[2:])
+        return safe & take(np.append(~self._late, False), ranks) if self._late.any() else safe
 
 
-def _lay_out(ids: tf.Tensor, splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The symbols, and the word of each: ids [[5, 6], [7]] give [0, 6, 7, 0, 8]."""
-    count = tf.size(splits) - 1
-    word_of = indexing.repeat(tf.range(count), indexing.lengths_of(splits) + 1)
-    at, _ = indexing.ranges(splits[:-1] + tf.range(1, count + 1), indexing.lengths_of(splits))
-    return indexing.scatter(at, tf.cast(ids, tf.int64) + 1, tf.size(word_of)), word_of
+def _every_other(due: tf.Tensor, ranks: tf.Tensor) -> tf.Tensor:
+    """Where to merge. In a run such as "aaaaa" that is every other pair, from the run's start.
+
+    ranks   9  4  4  4  4  9  4  4
+    due     0  1  1  1  1  0  0  1
+    result     1     3                 The last pair waits for the one before it.
+    """
+    repeats = ranks == indexing.previous(ranks, -1)
+    goes_on = due & repeats & indexing.previous(due, False)
+    starts = indexing.positions(due & ~goes_on)
+    lasts = indexing.positions(due & ~indexing.following(goes_on, False))
+    limits = tf.where(take(repeats, starts), starts, lasts + 1)
+    return tf.raw_ops.RaggedRange(starts=starts, limits=limits, deltas=2).rt_dense_values
 
 
-def _collect(symbols: tf.Tensor) -> Merged:
-    starts = indexing.positions(tf.pad(symbols - _GONE, [[0, 1]], constant_values=1))
-    symbols = tf.cast(tf.gather(symbols, starts[:-1]), tf.int32)
-    pieces, gaps = indexing.positions(symbols), texts.splits_at(symbols == _GAP)
-    sizes = tf.gather(indexing.lengths_of(starts), pieces)
-    return Merged(tf.gather(symbols, pieces) - 1, sizes, gaps - tf.range(tf.size(gaps)))
+def _collect(symbols: tf.Tensor, splits: tf.Tensor) -> Merged:
+    starts = indexing.splits_at(symbols != _GONE)
+    ids = tf.cast(take(symbols, starts[:-1]), tf.int32)
+    return Merged(ids, indexing.lengths_of(starts), indexing.search(starts, splits))
 
 
 def _minima(values: tf.Tensor, sorted_groups: tf.Tensor) -> tf.Tensor:

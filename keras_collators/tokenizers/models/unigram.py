@@ -70,7 +70,8 @@ class Unigram:
         if not self._byte_ids:
             return models.fuse(pieces, self.unknown_id)
         unknown = indexing.positions((pieces.ids == self.unknown_id) & (pieces.lengths == 1))
-        return models.spell_in_bytes(pieces, unknown, chars, self._byte_ids)
+        letters = tf.gather(chars, tf.gather(indexing.splits_of(pieces.lengths), unknown))
+        return models.spell_in_bytes(pieces, unknown, letters, self._byte_ids)
 
     def _encode(self, words: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         pieces = self._kernel.tokenize(words)

@@ -180,7 +180,7 @@ def _aligned(text: texts.Text, sizes: tf.Tensor, lengths: tf.Tensor) -> tf.Tenso
     last = tf.gather(splits, grown + 1) - 1
     sources = indexing.put(sources, last, tf.gather(sources, last) + deleted)
 
-    stretches, kept = texts.splits_at(text.stretch_starts), indexing.positions(lengths > 0)
+    stretches, kept = indexing.splits_at(text.stretch_starts), indexing.positions(lengths > 0)
     overlooked = tf.gather(kept, indexing.search(kept, stretches[:-1])) - stretches[:-1]
     return sources - indexing.repeat(overlooked, indexing.lengths_of(tf.gather(splits, stretches)))
 

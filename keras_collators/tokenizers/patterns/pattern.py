@@ -10,16 +10,24 @@ import numpy as np
 import tensorflow as tf
 
 from keras_collators.tokenizers.loading.json_object import JsonObject
-from keras_collators.tokenizers.patterns import char_sets, linearity, lowering, parser, tree
+from keras_collators.tokenizers.patterns import (
+    boundaries,
+    char_sets,
+    linearity,
+    lowering,
+    parser,
+    tree,
+)
 from keras_collators.tokenizers.patterns.char_sets import ANYTHING, EDGE
 from keras_collators.tokenizers.patterns.tree import Char, Node
 from keras_collators.tokenizers.text import indexing
 from keras_collators.tokenizers.text import stream as texts
+from keras_collators.tokenizers.text.indexing import take
+from keras_collators.tokenizers.text.stream import FENCE
 
 MAX_PATTERN_LENGTH = 8192
 _MAX_SYMBOLS = 128
 _MAX_CONTEXTS = 64
-_FENCE = b"\xff"
 
 
 class Pattern:
@@ -46,35 +54,44 @@ class Pattern:
         atoms = list(dict.fromkeys(_atoms(node)))
         self._classes, examples = _classify({s for a in atoms for s in vars(a).values()})
         self._looks_behind = any(atom.before != ANYTHING for atom in atoms)
-        self._looks_ahead = any(atom.after != ANYTHING for atom in atoms)
-        self._symbols, accepted = _name_symbols(atoms, examples)
+        symbols, accepted = _name_symbols(atoms, examples)
         self._edge = int(np.argmax(examples))
-        if self._symbols.size == len(examples):  # With no context, a class is a symbol.
-            accepted = accepted[:, self._symbols.reshape(-1)]
-            self._symbols = np.arange(len(examples)).reshape(self._symbols.shape)
         symbols_of = dict(zip(atoms, accepted, strict=True))
-        linearity.check(node, symbols_of, _successors(self._symbols))
+        linearity.check(node, symbols_of, _successors(symbols))
         self._regex = _spell(node, symbols_of)
+        apart = boundaries.between(node, examples)
+        apart[:, self._edge] = True
+        # By the class before, own class and class after: the symbol, and whether a piece ends.
+        self._codes = (symbols + _MAX_SYMBOLS * apart).astype(np.uint8)
 
     def find(self, chars: tf.Tensor, part_starts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Where the matches start and end. Each part is searched as a text of its own."""
         if self.string and len(self.string) == 1:
             starts = indexing.positions(chars == ord(self.string))
             return starts, starts + 1
-        edge, count = self._edge, self._symbols.shape[1]
+        edge, count = self._edge, self._codes.shape[1]
         keys = classes = tf.where(chars >= EDGE, edge, texts.look_up(self._classes, chars))
         if self._looks_behind:
             keys += count * tf.where(part_starts, edge, indexing.previous(classes, edge))
-        if self._looks_ahead:
-            keys = keys * count + indexing.following(tf.where(part_starts, edge, classes), edge)
-        if self._symbols.size > count:
-            keys = tf.gather(self._symbols.reshape(-1), keys)
-        parts = texts.encode(keys, texts.splits_at(part_starts))
-        fenced = tf.strings.regex_replace(parts, self._regex, _FENCE + rb"\0" + _FENCE)
-        fenced = tf.io.decode_raw(tf.strings.reduce_join(fenced), tf.uint8)
-        fences = indexing.positions(tf.bitwise.right_shift(fenced, 7))
-        starts, ends = tf.unstack(tf.reshape(fences - tf.range(tf.size(fences)), [-1, 2]), axis=1)
-        return starts, ends
+        keys = keys * count + indexing.following(tf.where(part_starts, edge, classes), edge)
+        codes = take(self._codes.reshape(-1), keys)
+        splits = tf.concat([[0], indexing.positions(codes >= _MAX_SYMBOLS) + 1], 0)
+        return self._search(tf.bitwise.bitwise_and(codes, _MAX_SYMBOLS - 1), splits)
+
+    def _search(self, symbols: tf.Tensor, splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """A match costs RE2 140 ns, so it only sees the distinct pieces, which are few."""
+        distinct, which = tf.unique(texts.pack(symbols, splits))
+        fenced = tf.strings.regex_replace(distinct, self._regex, FENCE + rb"\0" + FENCE)
+        fenced, bounds = texts.unpack(fenced, tf.uint8)
+        fences = indexing.positions(fenced == ord(FENCE))
+        firsts = indexing.search(fences, bounds)
+        # A match's start and end in its piece.
+        origins = indexing.repeat((bounds - firsts)[:-1], indexing.lengths_of(firsts))
+        matches = tf.reshape(fences - tf.range(tf.size(fences)) - origins, [-1, 2])
+        counts = take(indexing.lengths_of(firsts) // 2, which)
+        index, _ = indexing.ranges(take(firsts // 2, which), counts)
+        offsets = indexing.repeat(splits[:-1], counts)
+        return take(matches[:, 0], index) + offsets, take(matches[:, 1], index) + offsets
 
 
 def _atoms(node: Node) -> Iterator[Char]:

@@ -47,7 +47,7 @@ def cut(
     if behavior == "Isolated":
         return text._replace(word_starts=edges)
 
-    parts = texts.splits_at(edges)
+    parts = indexing.splits_at(edges)
     matched = indexing.flags(starts, size)
     delimiter = tf.gather(~matched & ~text.markers if invert else matched, parts[:-1])
     if behavior == "Removed":

@@ -135,7 +135,7 @@ def assemble(
 
     def pooled(slots: Sequence[int | list[int]], field: str) -> tf.Tensor:
         pool = [np.asarray(slots, np.int32), *(getattr(text, field) for text in texts)]
-        return tf.gather(tf.concat(pool, 0), index)
+        return indexing.take(tf.concat(pool, 0), index)
 
     def per_part(values: list[int]) -> tf.Tensor:
         return indexing.repeat(tf.tile(values, tf.shape(ones)), flat_counts)

@@ -22,6 +22,14 @@ def bytes_of(piece: str) -> bytes | None:
         return None
 
 
+def text_of(piece: str) -> str | None:
+    """The text that a piece spells, or None if that is not whole characters."""
+    try:
+        return (bytes_of(piece) or b"").decode()
+    except UnicodeDecodeError:
+        return None
+
+
 def spell(text: texts.Text) -> texts.Text:
     wide = indexing.positions((text.chars >= 0x80) & ~text.markers)
     text = text.splice(wide, tf.ones_like(wide), *texts.utf8_bytes(tf.gather(text.chars, wide)))
@@ -29,8 +37,7 @@ def spell(text: texts.Text) -> texts.Text:
     return text._replace(chars=tf.where(text.markers, text.chars, letters))
 
 
-def of_strings(strings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The letters of all strings in a row, and the splits between them."""
-    values = tf.cast(tf.io.decode_raw(tf.strings.reduce_join(strings), tf.uint8), tf.int32)
-    letters = tf.gather(np.array(BYTE_LETTERS, np.int32), values)
-    return letters, indexing.splits_of(tf.strings.length(strings))
+def of_words(chars: tf.Tensor, splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The letters of all words in a row, and the splits between them."""
+    values, splits = texts.unpack(texts.encode(chars, splits), tf.uint8)
+    return texts.look_up(np.array(BYTE_LETTERS, np.int32), tf.cast(values, tf.int32)), splits

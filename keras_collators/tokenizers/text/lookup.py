@@ -6,6 +6,8 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
+from keras_collators.tokenizers.text.indexing import take
+
 _LARGEST = 2**63 - 1
 _MAX_TRIES = 2000
 
@@ -30,9 +32,9 @@ class Table:
         self._keys[slots], self._values[slots] = keys, np.asarray(values, np.int32)[first]
 
     def __call__(self, keys: tf.Tensor) -> tf.Tensor:
-        slots = keys * tf.gather(self._factors, keys % len(self._factors)) % len(self._keys)
-        found = tf.gather(self._keys, slots) == keys
-        return tf.where(found, tf.gather(self._values, slots), self._default)
+        slots = keys * take(self._factors, keys % len(self._factors)) % len(self._keys)
+        found = take(self._keys, slots) == keys
+        return tf.where(found, take(self._values, slots), self._default)
 
 
 def _find_factors(

@@ -15,7 +15,7 @@ from keras_collators.tokenizers.text import indexing
 
 ROW_END = 0x110000
 FIRST_ADDED = ROW_END + 1
-_FENCE = b"\xff"  # not UTF-8, so no text holds it
+FENCE, _MARKER_BYTE = b"\xff", 0xFE  # not UTF-8, so no text holds them
 
 
 class Text(NamedTuple):
@@ -40,7 +40,7 @@ class Text(NamedTuple):
         return tf.stack([tf.gather(self.spans, first)[:, 0], tf.gather(self.spans, last)[:, 1]], 1)
 
     def select(self, at: tf.Tensor) -> "Text":
-        return Text(*(tf.gather(values, at) for values in self))
+        return Text(*(indexing.take(values, at) for values in self))
 
     def splice(
         self,
@@ -54,13 +54,12 @@ class Text(NamedTuple):
 
         New characters take the span of the character at their position, unless given `spans`.
         """
-        index, _ = indexing.splice(tf.size(self.chars), at, removed, lengths)
-        anchors = indexing.repeat(at, lengths)
+        splice, anchors = indexing.Splice(at, removed, lengths), indexing.repeat(at, lengths)
         spans = tf.gather(self.spans, anchors) if spans is None else spans
-        sources = tf.gather(tf.concat([tf.range(tf.size(self.chars)), anchors], 0), index)
+        sources = splice(tf.range(tf.size(self.chars)), anchors)
         return Text(
-            tf.gather(tf.concat([self.chars, chars], 0), index),
-            tf.gather(tf.concat([self.spans, spans], 0), index),
+            splice(self.chars, chars),
+            splice(self.spans, spans),
             tf.gather(self.word_starts, sources) & (sources != indexing.previous(sources, -1)),
         )
 
@@ -78,9 +77,18 @@ Step = Callable[[Text], Text]
 
 def read(strings: tf.Tensor) -> Text:
     """Decodes a vector of strings. Invalid UTF-8 becomes U+FFFD."""
-    chars, splits = decode(tf.strings.join([strings, " "]))
-    chars = indexing.put(chars, splits[1:] - 1, tf.fill(tf.shape(strings), ROW_END))
-    starts, _ = indexing.ranges(tf.zeros_like(splits[1:]), indexing.lengths_of(splits))
+    joined = tf.strings.reduce_join(tf.concat([strings, [""]], 0), separator=" ")
+    ends = tf.cumsum(tf.strings.length(strings) + 1) - 1
+    codes = tf.cast(tf.io.decode_raw(joined, tf.uint8), tf.int32)
+    codes = indexing.put(codes, ends, tf.fill(tf.shape(ends), ROW_END))
+    # The decoder takes 18 ns a character, so it is spared the ASCII, but for lone spaces.
+    wide = (codes >= 0x80) & (codes < ROW_END)
+    at, stops = indexing.runs_of(wide | indexing.previous(wide, False) & (codes == ord(" ")))
+    chars, splits = decode(tf.strings.substr(joined, at, stops - at))
+    splice = indexing.Splice(at, stops - at, indexing.lengths_of(splits))
+    chars = splice(codes, chars)
+    lengths = indexing.lengths_of(tf.concat([[0], splice.move(ends) + 1], 0))
+    starts, _ = indexing.ranges(tf.zeros_like(lengths), lengths)
     return Text(chars, tf.stack([starts, starts + 1], 1), tf.zeros_like(chars, tf.bool))
 
 
@@ -103,20 +111,34 @@ def encode(chars: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     )
 
 
-def splits_at(starts: tf.Tensor) -> tf.Tensor:
-    return indexing.positions(tf.concat([starts, [True]], 0))
+def pack(values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    """The memory of each stretch of a vector as a string, far cheaper to make than UTF-8."""
+    starts, lengths = splits[:-1] - tf.size(values), indexing.lengths_of(splits)
+    # A serialised tensor ends in its memory, so positions count from the end.
+    width = values.dtype.size
+    return tf.strings.substr(tf.io.serialize_tensor(values), width * starts, width * lengths)
+
+
+def unpack(strings: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
+    """The inverse of `pack`."""
+    values = tf.io.decode_raw(tf.strings.reduce_join(strings), dtype)
+    return values, indexing.splits_of(tf.strings.length(strings) // dtype.size)
 
 
 def find(text: Text, pattern: str) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The positions, lengths and strings of an RE2 pattern's matches between markers."""
-    stretches = encode(text.chars, splits_at(text.stretch_starts))
-    fenced = tf.strings.regex_replace(stretches, pattern, _FENCE + rb"\0" + _FENCE)
-    parts = tf.raw_ops.StringSplitV2(input=tf.strings.reduce_join(fenced)[None], sep=_FENCE).values
+    """The positions, lengths and strings of the matches of `literal` patterns between markers."""
+    at, stops = indexing.runs_of((text.chars >= 0x80) & ~text.markers)
+    index, splits = indexing.ranges(at, stops - at)
+    runs = encode(indexing.take(text.chars, index), splits)
+    codes = indexing.Splice(at, stops - at, tf.strings.length(runs))(
+        tf.cast(tf.minimum(text.chars, _MARKER_BYTE), tf.uint8),
+        tf.io.decode_raw(tf.strings.reduce_join(runs), tf.uint8),
+    )
+    joined = pack(codes, tf.stack([0, tf.size(codes)]))
+    fenced = tf.strings.regex_replace(joined, pattern, FENCE + rb"\0" + FENCE)
+    parts = tf.raw_ops.StringSplitV2(input=fenced, sep=FENCE).values
     lengths = tf.strings.length(parts, "UTF8_CHAR")
-    starts = tf.cumsum(lengths, exclusive=True)
-    # Every other part is a match, unless it is the character that spells a marker.
-    found = 2 * indexing.positions(tf.gather(text.chars, starts[1::2]) < ROW_END) + 1
-    return tf.gather(starts, found), tf.gather(lengths, found), tf.gather(parts, found)
+    return tf.cumsum(lengths, exclusive=True)[1::2], lengths[1::2], parts[1::2]
 
 
 def literal(content: str) -> str:
@@ -155,4 +177,4 @@ def kinds_table(kinds: Mapping[str, int]) -> np.ndarray:
 
 def look_up(table: np.ndarray, chars: tf.Tensor) -> tf.Tensor:
     """Reads a table by code point. Its last entry stands for everything beyond it."""
-    return tf.cast(tf.gather(table, tf.minimum(chars, len(table) - 1)), tf.int32)
+    return tf.cast(indexing.take(table, tf.minimum(chars, len(table) - 1)), tf.int32)

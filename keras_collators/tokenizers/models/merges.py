@@ -18,6 +18,7 @@ from keras_collators.tokenizers.text.lookup import Table
 
 _GONE = -1
 _SHARE_BITS = 12  # The shares of a piece's letters add up to at most 2**12.
+_LOOK = 2  # joints on either side that can rule a threat out; more saves no rounds on prose
 _VECTOR = tf.TensorShape([None])
 
 
@@ -142,11 +143,16 @@ class Merges:
 
         Merging one now changes nothing else, unless its rule is late.
         """
-        threat = tf.where(
-            keys == merge_order.NO_PAIR, self._never, take(threats, keys % len(threats))
-        )
-        threat = tf.pad(threat, [[1, 1]], constant_values=self._never)
-        safe = ranks < tf.minimum(threat[:-2], threat[2:])
+        threat = take(threats, keys % len(threats))
+        threat = tf.where(keys == merge_order.NO_PAIR, self._never, threat)
+        padding = [[_LOOK + 1, _LOOK + 1]]
+        threat, actual = (tf.pad(x, padding, constant_values=self._never) for x in (threat, ranks))
+        # Unless the neighbours themselves merge, the outer one must grow first, by another threat.
+        from_left = from_right = threat
+        for step in range(1, _LOOK + 1):
+            from_left = tf.minimum(actual[step:], tf.maximum(threat[step:], from_left[:-1]))
+            from_right = tf.minimum(actual[:-step], tf.maximum(threat[:-step], from_right[1:]))
+        safe = ranks < tf.minimum(from_left[: -_LOOK - 2], from_right[_LOOK + 2 :])
         return safe & take(np.append(~self._late, False), ranks) if self._late.any() else safe
 
 

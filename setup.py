@@ -8,7 +8,7 @@ PACKAGE = (ROOT / "keras_collators" / "__init__.py").read_text(encoding="utf-8")
 
 ARROW = ["pyarrow>=21"]
 PEERS = ["transformers>=5,<6", "tokenizers", "datasets>=4", "grain"]
-BENCHMARK = [*ARROW, *PEERS, "matplotlib", "psutil"]
+BENCHMARK = [*ARROW, *PEERS, "tiktoken", "gigatoken", "matplotlib", "psutil"]
 TEST = ["jax", "torch==2.13.0", "trl>=1.20", "pytest", "pytest-xdist", "ruff", "mypy"]
 
 setup(

@@ -1,167 +1,129 @@
-"""Tokenizers beside the `tokenizers` library and KerasHub, on the same lines."""
+"""Our tokenizers beside the others that can read the same file, on the same lines."""
 
-import json
+import dataclasses
 import math
 from collections.abc import Iterator
 from pathlib import Path
 
-import tensorflow as tf
+import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
 
 import keras_collators as kc
-from benchmarks.harness import Case, Options, Run, flow
+from benchmarks import tokenizer_peers as peers
+from benchmarks.harness import Case, Options, Run
+from benchmarks.tokenizer_peers import Batches
+from keras_collators.tokenizers.models.bpe import BytePairs
+from keras_collators.tokenizers.models.unigram import Unigram
 
-MODELS = {
-    "WordPiece, BERT": "google-bert/bert-base-uncased",
-    "BPE, GPT-2": "openai-community/gpt2",
-    "SentencePiece, T5": "google-t5/t5-small",
-}
-CURRENT_MODELS = {
-    "Split and BPE, SmolLM3 (Llama 3)": "HuggingFaceTB/SmolLM3-3B",
-    "Split and BPE, Granite": "ibm-granite/granite-4.0-350m",
-    "BPE, Whisper": "openai/whisper-tiny",
-}
-GRID_MODELS = {
-    "WordPiece, multilingual BERT": "google-bert/bert-base-multilingual-cased",
-    "BPE, SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "SentencePiece, XLM-R": "FacebookAI/xlm-roberta-base",
-    "SentencePiece, ALBERT": "albert/albert-base-v2",
-}
 # A short text is repeated, so that a parallel map's head start counts for little.
-PASS_TOKENS = 1_000_000
+PASS_TOKENS = 2_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """`source` is a hub name or a folder. `at_least` has the targets."""
+
+    title: str
+    source: str
+    at_least: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+_CURRENT = {"encode_batch_fast": 2.0, "sentencepiece": 1.5}
+GPT2 = Model("GPT-2", "openai-community/gpt2", {"tiktoken": 2.0, "KerasHub": 8.0})
+MODELS = [
+    Model("BERT", "google-bert/bert-base-uncased"),
+    Model("T5", "google-t5/t5-small"),
+    GPT2,
+    Model("Llama 3 (SmolLM3)", "HuggingFaceTB/SmolLM3-3B", _CURRENT | {"tiktoken": 1.5}),
+    Model("Granite", "ibm-granite/granite-4.0-350m", _CURRENT),
+    Model("Whisper", "openai/whisper-tiny", _CURRENT),
+]
+GRID_MODELS = [
+    Model("multilingual BERT", "google-bert/bert-base-multilingual-cased"),
+    Model("SmolLM2", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    Model("XLM-R", "FacebookAI/xlm-roberta-base"),
+    Model("ALBERT", "albert/albert-base-v2"),
+]
 
 
 def cases(options: Options) -> Iterator[Case]:
     lines = options.lines()
-    current = CURRENT_MODELS | {
-        f"folder {folder.name}": str(folder) for folder in options.tokenizer_folders
-    }
-    for title, name in (MODELS | current | (GRID_MODELS if options.grid else {})).items():
-        throughput, growth = f"Tokenizer: {title}", f"Long line: {title}"
-        if not options.wants(throughput) and not options.wants(growth):
+    prose = " ".join(lines)
+    texts = {"One word": "".join(filter(str.isalpha, prose)), "One line": prose}
+    folders = [Model(folder.name, str(folder), _CURRENT) for folder in options.tokenizer_folders]
+    for model in MODELS + folders + (GRID_MODELS if options.grid else []):
+        if not any(options.wants(f"{kind}: {model.title}") for kind in ("Tokenizer", *texts)):
             continue
-        ours = kc.Tokenizer.from_pretrained(name, add_special_tokens=False)
-        path = Path(name, "tokenizer.json")
-        path = path if path.exists() else Path(hf_hub_download(name, "tokenizer.json"))
-        peer = tokenizers.Tokenizer.from_file(str(path))
-        if options.wants(throughput):
-            sizes = (64, 8, 512) if options.grid else (64, 512) if title in current else (64,)
-            for batch_size in sizes:
-                case = _throughput(throughput, ours, peer, lines, batch_size)
-                if title in current:
-                    case.at_least["encode_batch_fast"] = 2.0
-                yield case
-        if options.wants(growth) and options.grid:
-            yield from _growth(growth, ours, peer, " ".join(lines))
+        contest = _Contest(model)
+        if options.wants(f"Tokenizer: {model.title}"):
+            for size in (512, 64, 8) if options.grid else (512, 64):
+                yield contest.throughput(lines, size)
+        # Time is linear if a character costs the same in a line ten times as long.
+        for kind, text in texts.items():
+            usual = [10**4] if model is GPT2 and kind == "One word" else []
+            for size in [10**4, 10**5, 10**6] if options.grid else usual:
+                if options.wants(f"{kind}: {model.title}"):
+                    yield contest.long_lines(kind, text, size)
 
 
-def _throughput(
-    title: str, ours: kc.Tokenizer, peer: tokenizers.Tokenizer, lines: list[str], batch_size: int
-) -> Case:
-    batches = [lines[start : start + batch_size] for start in range(0, len(lines), batch_size)]
-    expected = _checked_ids(ours, peer, lines)
-    tokens = sum(map(len, expected))
-    peers = _encode_batch(peer, batches, tokens)
-    at_least = {}
-    if title.endswith("GPT-2"):
-        keras_hub = _keras_hub(peer, lines, expected, batch_size)
-        peers, at_least = peers | keras_hub, dict.fromkeys(keras_hub, 8.0)
-    repeats = math.ceil(PASS_TOKENS / tokens)
-    run = _by_token(_mapped(lines, batch_size, ours, repeats), tokens / len(batches))
-    return Case(title, f"{batch_size} lines", "token", run, peers, at_least=at_least)
+class _Contest:
+    """The reference is `sentencepiece` for a folder with only a model, and else `tokenizers`."""
 
+    def __init__(self, model: Model) -> None:
+        self._model, folder = model, Path(model.source)
+        self._ours = kc.Tokenizer.from_pretrained(model.source, add_special_tokens=False)
+        self._path = folder / "tokenizer.json"
+        if not folder.is_dir():
+            self._path = Path(hf_hub_download(model.source, "tokenizer.json"))
+        if self._path.exists():
+            self._reference = tokenizers.Tokenizer.from_file(str(self._path))
+        else:
+            self._path = folder / "tokenizer.model"
+            self._reference = sentencepiece.SentencePieceProcessor(str(self._path))
 
-def _growth(
-    title: str, ours: kc.Tokenizer, peer: tokenizers.Tokenizer, text: str
-) -> Iterator[Case]:
-    """Time is linear if a character costs the same in a line ten times as long."""
-    for kind, source in (("prose", text), ("one word", "".join(filter(str.isalpha, text)))):
-        for size in (10**4, 10**5, 10**6):
-            line = (source * (size // len(source) + 1))[:size]
-            if kind == "one word" and isinstance(peer.model, tokenizers.models.Unigram):
-                _check_spelling(ours, peer, line)
-            else:
-                _checked_ids(ours, peer, [line])
-            run = _called(ours, line)
-            peers = _encode_batch(peer, [[line]], size)
-            yield Case(title, f"{kind}, {size:,} characters", "character", run, peers)
+    def throughput(self, lines: list[str], size: int) -> Case:
+        ids = self._expected(lines)
+        batches = Batches(lines, size, ids, sum(map(len, ids)))
+        batches.check("ours", self._ours(lines)["input_ids"].to_list())
+        ours = batches.mapped(self._ours, math.ceil(PASS_TOKENS / batches.units))
+        others = self._peers(batches)
+        if self._model is GPT2:
+            others |= peers.keras_hub(self._reference, batches)
+        name, targets = f"Tokenizer: {self._model.title}", self._model.at_least
+        return Case(name, f"{size} lines", "token", ours, others, at_least=targets)
 
+    def long_lines(self, kind: str, text: str, size: int) -> Case:
+        """An eager call for each stretch of `size` characters."""
+        total = max(size, 10**5)
+        text *= total // len(text) + 1
+        lines = [text[start : start + size] for start in range(0, total, size)]
+        batches = Batches(lines, 1, self._expected(lines), total)
+        found = self._ours(lines)["input_ids"].to_list()
+        if kind == "One word" and isinstance(self._ours.pipeline.model, Unigram):
+            self._check_spelling(found[0], batches.ids[0])
+        else:
+            batches.check("ours", found)
+        name, setting = f"{kind}: {self._model.title}", f"{size:,} characters"
+        ours, targets = batches.looped(self._ours), {"encode_batch_fast": 0.5}
+        return Case(name, setting, "character", ours, self._peers(batches), at_least=targets)
 
-def _checked_ids(ours: kc.Tokenizer, peer: tokenizers.Tokenizer, lines: list[str]) -> list:
-    expected = [row.ids for row in peer.encode_batch(lines, add_special_tokens=False)]
-    if ours(lines)["input_ids"].to_list() != expected:
-        raise AssertionError("Our ids differ from those of tokenizers.")
-    return expected
+    def _expected(self, lines: list[str]) -> list[list[int]]:
+        if self._path.suffix == ".model":
+            return self._reference.encode(lines)
+        return [row.ids for row in self._reference.encode_batch(lines, add_special_tokens=False)]
 
+    def _peers(self, batches: Batches) -> dict[str, Run]:
+        reference = peers.sentence_piece if self._path.suffix == ".model" else peers.hugging_face
+        found = reference(self._reference, batches)
+        if "tiktoken" in self._model.at_least:
+            found |= peers.tik_token(self._reference, batches)
+        if isinstance(self._ours.pipeline.model, BytePairs):
+            found |= peers.giga_token(self._path, batches)
+        return found
 
-def _check_spelling(ours: kc.Tokenizer, peer: tokenizers.Tokenizer, word: str) -> None:
-    """A unigram model may cut a huge word elsewhere, where two splits score almost the same."""
-    found = ours([word])["input_ids"].to_list()[0]
-    expected = peer.encode(word, add_special_tokens=False).ids
-    if peer.decode(found) != peer.decode(expected) or abs(len(found) / len(expected) - 1) > 0.01:
-        raise AssertionError("Our pieces spell another word than those of tokenizers.")
-
-
-def _by_token(batches: tf.data.Dataset, tokens_per_batch: float) -> Run:
-    timed = flow(batches)
-
-    def run() -> tuple[float, int]:
-        seconds, count = timed()
-        return seconds, round(count * tokens_per_batch)
-
-    return run
-
-
-def _called(ours: kc.Tokenizer, line: str) -> Run:
-    def run() -> int:
-        ours([line])
-        return len(line)
-
-    return run
-
-
-def _mapped(
-    lines: list[str], batch_size: int, tokenizer: object, repeats: int = 1
-) -> tf.data.Dataset:
-    batches = tf.data.Dataset.from_tensor_slices(lines).batch(batch_size).cache().repeat(repeats)
-    return batches.map(tokenizer, num_parallel_calls=tf.data.AUTOTUNE)
-
-
-def _encode_batch(peer: tokenizers.Tokenizer, batches: list, units: int) -> dict[str, Run]:
-    """Both use every core. The fast one leaves offsets out, and neither is asked for its ids."""
-
-    def runner(method: str) -> Run:
-        def run() -> int:
-            for batch in batches:
-                getattr(peer, method)(batch, add_special_tokens=False)
-            return units
-
-        return run
-
-    return {method: runner(method) for method in ("encode_batch", "encode_batch_fast")}
-
-
-def _keras_hub(
-    peer: tokenizers.Tokenizer, lines: list[str], expected: list, batch_size: int
-) -> dict[str, Run]:
-    """It remembers every word, so a text that it has seen needs no merging at all."""
-    import keras_hub
-
-    model = json.loads(peer.to_str())["model"]
-    merges = [" ".join(pair) for pair in model["merges"]]
-
-    def fresh() -> tf.data.Dataset:
-        tokenizer = keras_hub.tokenizers.BytePairTokenizer(model["vocab"], merges)
-        return _mapped(lines, batch_size, tokenizer)
-
-    dataset = fresh()
-    found = [row for batch in dataset for row in batch.to_list()]
-    # It gets some whitespace and some characters wrong.
-    if sum(map(list.__eq__, found, expected)) < 0.9 * len(lines):
-        raise AssertionError("KerasHub's ids differ from those of tokenizers on over 10% of lines.")
-    tokens = sum(map(len, found)) / len(dataset)
-    return {
-        "KerasHub (new text)": lambda: _by_token(fresh(), tokens)(),
-        "KerasHub (text seen before)": _by_token(dataset, tokens),
-    }
+    def _check_spelling(self, found: list[int], expected: list[int]) -> None:
+        """A unigram model may cut a huge word elsewhere, where two splits score almost the same."""
+        decode = self._reference.decode
+        if decode(found) != decode(expected) or abs(len(found) / len(expected) - 1) > 0.01:
+            raise AssertionError("Our pieces spell another word than those of tokenizers.")

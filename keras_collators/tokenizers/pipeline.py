@@ -93,26 +93,26 @@ class Pipeline:
         self, text: texts.Text, words: tf.Tensor, pieces: models.Pieces, offsets: tf.Tensor
     ) -> Tokens:
         """Gives an added token its id, and ends a row at each row end."""
-        heads = indexing.take(text.chars, words[:-1])
-        marked = indexing.positions(heads >= texts.ROW_END)
-        markers, counts = tf.gather(heads, marked), indexing.lengths_of(pieces.splits)
+        at = indexing.positions(text.markers)
+        markers, marked = tf.gather(text.chars, at), indexing.search(words, at)
+        counts = indexing.lengths_of(pieces.splits)
         is_added = markers > texts.ROW_END
-        merged = indexing.Splice(
+        splice = indexing.Splice(
             tf.gather(pieces.splits, marked), tf.gather(counts, marked), tf.cast(is_added, tf.int32)
         )
         added, row_ends = indexing.positions(is_added), indexing.positions(~is_added)
         added_words = tf.gather(marked, added)
-        edits = merged.at + tf.cumsum(merged.added - merged.removed, exclusive=True)
+        edits = splice.at + tf.cumsum(splice.added - splice.removed, exclusive=True)
         splits = tf.concat([[0], tf.gather(edits, row_ends)], 0)
 
-        ids = merged(pieces.ids, tf.gather(markers, added) - texts.FIRST_ADDED)
-        word_of = indexing.repeat(tf.range(tf.size(heads)), counts)
+        ids = splice(pieces.ids, tf.gather(markers, added) - texts.FIRST_ADDED)
+        word_of = indexing.repeat(tf.range(tf.size(counts)), counts)
         first_words = indexing.previous(tf.gather(marked, row_ends) + 1, 0)
-        word_ids = merged(word_of, added_words) - indexing.repeat(
+        word_ids = splice(word_of, added_words) - indexing.repeat(
             first_words, indexing.lengths_of(splits)
         )
-        added_spans = tf.gather(text.spans, tf.gather(words, added_words))
-        offsets = merged(offsets, added_spans)
+        added_spans = tf.gather(text.spans, tf.gather(at, added))
+        offsets = splice(offsets, added_spans)
         return Tokens(ids, word_ids, offsets, splits)
 
     def _offsets(self, text: texts.Text, pieces: models.Pieces) -> tf.Tensor:

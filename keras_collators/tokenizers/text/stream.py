@@ -79,15 +79,15 @@ def read(strings: tf.Tensor) -> Text:
     """Decodes a vector of strings. Invalid UTF-8 becomes U+FFFD."""
     joined = tf.strings.reduce_join(tf.concat([strings, [""]], 0), separator=" ")
     ends = tf.cumsum(tf.strings.length(strings) + 1) - 1
-    codes = tf.cast(tf.io.decode_raw(joined, tf.uint8), tf.int32)
-    codes = indexing.put(codes, ends, tf.fill(tf.shape(ends), ROW_END))
-    # The decoder takes 18 ns a character, so it is spared the ASCII, but for lone spaces.
-    wide = (codes >= 0x80) & (codes < ROW_END)
+    codes = indexing.put(tf.io.decode_raw(joined, tf.uint8), ends, tf.zeros_like(ends, tf.uint8))
+    # The decoder takes 18 ns a character, so it is spared the ASCII, but for spaces between words.
+    wide = codes >= 0x80
     at, stops = indexing.runs_of(wide | indexing.previous(wide, False) & (codes == ord(" ")))
     chars, splits = decode(tf.strings.substr(joined, at, stops - at))
     splice = indexing.Splice(at, stops - at, indexing.lengths_of(splits))
-    chars = splice(codes, chars)
-    lengths = indexing.lengths_of(tf.concat([[0], splice.move(ends) + 1], 0))
+    chars, ends = splice(tf.cast(codes, tf.int32), chars), splice.move(ends)
+    chars = indexing.put(chars, ends, tf.fill(tf.shape(ends), ROW_END))
+    lengths = ends - indexing.previous(ends, -1)
     starts, _ = indexing.ranges(tf.zeros_like(lengths), lengths)
     return Text(chars, tf.stack([starts, starts + 1], 1), tf.zeros_like(chars, tf.bool))
 

@@ -59,6 +59,7 @@ class Case:
     floor: Run | None = None
     at_least: dict[str, float] = dataclasses.field(default_factory=dict)
     at_most_floor: float | None = None
+    at_most_startup: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Result:
     seconds: dict[str, float]
     at_least: dict[str, float]
     at_most_floor: float | None
+    at_most_startup: float | None
     startup_seconds: float
     peak_megabytes: float
 
@@ -90,6 +92,8 @@ class Result:
         missed = [f"{goal:g}x {name}" for name, goal in goals.items() if self.speedups[name] < goal]
         if self.at_most_floor and self.over_floor and self.over_floor > self.at_most_floor:
             missed.append(f"{self.at_most_floor:g}x floor")
+        if self.at_most_startup and self.startup_seconds > self.at_most_startup:
+            missed.append(f"{self.at_most_startup:g} s start-up")
         return missed
 
 
@@ -141,9 +145,8 @@ def measure(case: Case, rounds: int) -> Result:
             times[name].append(seconds / done)
     usual = {name: statistics.median_low(seconds) for name, seconds in times.items()}
     startup = max(first_seconds - usual[OURS] * units, 0)
-    return Result(
-        case.name, case.setting, case.unit, usual, case.at_least, case.at_most_floor, startup, peak
-    )
+    targets = case.at_least, case.at_most_floor, case.at_most_startup
+    return Result(case.name, case.setting, case.unit, usual, *targets, startup, peak)
 
 
 def _time(run: Run) -> tuple[float, int]:

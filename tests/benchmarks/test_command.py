@@ -1,5 +1,7 @@
 """The benchmark command runs, and reports a miss as a miss. No time is asserted."""
 
+import dataclasses
+
 from benchmarks import __main__ as command
 from benchmarks import harness, report
 
@@ -16,9 +18,10 @@ def test_it_prints_a_row_and_draws_a_chart(tmp_path, capsys):
 def test_ratios_and_misses():
     peers = {"slow": lambda: (10.0, 1), "fast": lambda: (1.0, 1)}
     case = harness.Case(
-        "a", "b", "batch", lambda: (4.0, 2), peers, lambda: (1.0, 1), {"slow": 4}, 1.5
+        "a", "b", "batch", lambda: (4.0, 2), peers, lambda: (1.0, 1), {"slow": 4}, 1.5, 60
     )
     result = harness.measure(case, rounds=2)
     assert result.speedups == {"slow": 5, "fast": 0.5}
     assert result.over_floor == 2
     assert report.row(result).endswith("| 1x fast, 1.5x floor |")
+    assert dataclasses.replace(result, startup_seconds=61).misses[-1] == "60 s start-up"

@@ -42,7 +42,7 @@ def chart(results: Sequence[Result], path: Path) -> None:
     )
     figure = Figure(figsize=(10, 1 + 0.22 * len(bars)), layout="constrained")
     axes = figure.subplots()
-    for place, (((ratio, peer), *slower), name) in enumerate(bars):
+    for place, (((ratio, peer), *slower), _) in enumerate(bars):
         others = [other for other in slower if other[1].split()[0] != peer.split()[0]]
         shown = [(ratio, peer), *others[: ratio < 1]]
         label = "; ".join(f"{_ratio(value)}× {other}" for value, other in shown)

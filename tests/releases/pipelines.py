@@ -2,7 +2,11 @@
 
 import functools
 import itertools
+import json
+import tempfile
+from pathlib import Path
 
+import pyarrow as pa
 import tensorflow as tf
 
 import keras_collators as kc
@@ -30,6 +34,27 @@ def tokenizer():
 def documents(longest=12):
     ids = tf.ragged.constant([row(number, longest) for number in range(300)])
     return tf.data.Dataset.from_tensor_slices({"input_ids": ids})
+
+
+@functools.cache
+def tables():
+    """A folder with the same rows as JSONL and CSV. It goes when the process ends."""
+    folder = tempfile.TemporaryDirectory()
+    rows = [row(number) for number in range(300)]
+    lines = (json.dumps({"input_ids": ids}) + "\n" for ids in rows)
+    Path(folder.name, "rows.jsonl").write_bytes("".join(lines).encode())
+    lines = (" ".join(f"w{word}" for word in ids) + "\n" for ids in rows)
+    Path(folder.name, "rows.csv").write_bytes("".join(["text\n", *lines]).encode())
+    return folder
+
+
+def from_file(name, **options):
+    return kc.data.from_files(Path(tables().name, name), 8, **options)
+
+
+def from_arrow(**options):
+    table = pa.table({"input_ids": [row(number) for number in range(300)]})
+    return kc.data.from_arrow(table, 8, **options)
 
 
 def answered(example):
@@ -94,6 +119,13 @@ PIPELINES = {
     "packed_lines": lambda: collate(
         pack(kc.data.text_lines(FILES, tokenizer()), tokenizer()), masking(tokenizer()), seed=0
     ),
+    "arrow": lambda: collate(from_arrow(shuffle=True, seed=1), masking(), seed=0),
+    "jsonl": lambda: pack(from_file("rows.jsonl", shuffle=True, seed=2)),
+    "csv": lambda: collate(from_file("rows.csv").map(tokenizer()), masking(tokenizer()), seed=0),
+    "mix": lambda: collate(
+        kc.data.mix([documents(), documents(40)], [1, 2], seed=3), masking(), 8, seed=0
+    ),
+    "mix_by_tokens": lambda: pack(kc.data.mix([from_arrow(), documents(40)], by="tokens", seed=4)),
 }
 
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 import keras_collators as kc
 from tests import manual
-from tests.releases import cases, pipelines, records
+from tests.releases import cases, later_cases, pipelines, records
 
 BATCHES_BEFORE_CHECKPOINT = 3
 
@@ -26,14 +26,15 @@ def recorded(target, calls):
 
 def store_layers(path):
     content = {}
-    for name, case in (cases.collators() | cases.training() | cases.tokenizers()).items():
+    layers = cases.collators() | cases.training() | cases.tokenizers() | later_cases.layers()
+    for name, case in layers.items():
         config = json.loads(json.dumps(keras.saving.serialize_keras_object(case.target)))
         content[name] = {"config": config, **recorded(case.target, case.calls)}
     records.write(path, content)
 
 
 def store_models(folder):
-    for name, (case, signature) in cases.models().items():
+    for name, (case, signature) in (cases.models() | later_cases.models()).items():
         case.target.save(folder / f"{name}.keras")
         kc.export(case.target, folder / name, signature, training=True)
         loaded = keras.saving.load_model(folder / f"{name}.keras")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.data.transforms.streams import no_autograph
+from keras_collators.data import steps
 from keras_collators.ops.checks import require
 
 # A nest of arrays or of their specs, as `tf.nest` takes it.
@@ -51,12 +51,11 @@ def read_in_python(
         new_checksum, batch = reads.batch(int(draw), int(number), int(checksum))
         return [np.int64(new_checksum), *tf.nest.flatten(batch)]
 
-    # A checkpoint stores these arguments, and restoring it calls the function with them.
-    @no_autograph
-    def epoch(draw: tf.Tensor, stored_fingerprint: tf.Tensor) -> tf.data.Dataset:
+    # A checkpoint stores the argument, and restoring it calls the function again.
+    def epoch(stored: tuple[tf.Tensor, tf.Tensor]) -> tf.data.Dataset:
+        draw, stored_fingerprint = stored
         require(stored_fingerprint == fingerprint, changed_data(function))
 
-        @no_autograph
         def step(checksum: tf.Tensor, number: tf.Tensor) -> tuple[tf.Tensor, Nest]:
             dtypes = [tf.int64, *(spec.dtype for spec in specs)]
             checksum, *parts = tf.numpy_function(
@@ -66,10 +65,10 @@ def read_in_python(
                 part.set_shape(spec.shape)
             return tf.reshape(checksum, []), tf.nest.pack_sequence_as(signature, parts)
 
-        return finish(tf.data.Dataset.range(count).scan(tf.constant(0, tf.int64), step))
+        return finish(steps.scan(tf.data.Dataset.range(count), tf.constant(0, tf.int64), step))
 
     stamp = tf.data.Dataset.from_tensors(tf.constant(fingerprint, tf.int64))
-    return tf.data.Dataset.zip(draws, stamp).flat_map(epoch)
+    return steps.flat_map(tf.data.Dataset.zip(draws, stamp), epoch)
 
 
 class _OpenReads:

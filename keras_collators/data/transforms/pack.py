@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.data import lineage
+from keras_collators.data import lineage, steps
 from keras_collators.data.protocols import Packing
 from keras_collators.data.transforms import remainder
 from keras_collators.data.transforms.streams import (
@@ -89,7 +89,6 @@ def pack(
         held = _unpack(documents, sources[done:])
         return held, (tf.nest.map_structure(lambda feature: feature[:done], packed), is_last)
 
-    @no_autograph
     def fill_last_batch(spare: tf.Tensor, element: tuple[Documents, tf.Tensor]) -> tuple:
         (packed, paths), is_last = structs.flatten(element[0]), element[1]
         spare = (spare - tf.shape(packed["input_ids"])[0]) % batch_size
@@ -102,13 +101,9 @@ def pack(
         )
 
     buffers = _buffers(_as_batches(dataset, buffer_size).map(as_documents), buffer_size)
-    batches = (
-        _carry(buffers.prefetch(1), pack_buffer)
-        .prefetch(1)
-        .scan(0, fill_last_batch)
-        .filter(no_autograph(lambda packed: tf.size(packed["input_ids"]) > 0))
-        .rebatch(batch_size, drop_remainder=True)
-    )
+    filled = steps.scan(_carry(buffers.prefetch(1), pack_buffer).prefetch(1), 0, fill_last_batch)
+    filled = steps.filter(filled, lambda packed: tf.size(packed["input_ids"]) > 0)
+    batches = filled.rebatch(batch_size, drop_remainder=True)
     if drop_remainder:
         remainder.warn_if_empty("pack", batches)
     return lineage.record(batches.prefetch(tf.data.AUTOTUNE), settled)
@@ -141,7 +136,7 @@ def _buffers(batches: tf.data.Dataset, size: int) -> tf.data.Dataset:
         held = tf.cond(is_ready(documents, is_last), lambda: nothing, lambda: documents)
         return held, (documents, is_last)
 
-    return _carry(mark_last(batches), step).filter(is_ready)
+    return steps.filter(_carry(mark_last(batches), step), lambda buffer: is_ready(*buffer))
 
 
 def _carry(marked: tf.data.Dataset, step: Callable[..., tuple[Documents, Any]]) -> tf.data.Dataset:
@@ -153,7 +148,6 @@ def _carry(marked: tf.data.Dataset, step: Callable[..., tuple[Documents, Any]]) 
             for key, value in structs.flatten(documents)[0].items()
         }
 
-    @no_autograph
     def scan(state: dict[str, tuple], element: tuple[Documents, tf.Tensor]) -> tuple:
         (new, paths), is_last = structs.flatten(element[0]), element[1]
         join = functools.partial(tf.RaggedTensor.from_nested_row_splits, validate=False)
@@ -161,7 +155,7 @@ def _carry(marked: tf.data.Dataset, step: Callable[..., tuple[Documents, Any]]) 
         held, output = step(structs.nest(joined, paths), is_last)
         return apart(held), output
 
-    return marked.scan(apart(_no_documents(marked.element_spec[0])), scan)
+    return steps.scan(marked, apart(_no_documents(marked.element_spec[0])), scan)
 
 
 def _no_documents(specs: Mapping[str, Any]) -> Documents:

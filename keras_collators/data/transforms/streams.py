@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
+from keras_collators.data import steps
 
 # For functions with no control flow on tensors: AutoGraph would cost seconds and wrap errors.
 no_autograph = tf.autograph.experimental.do_not_convert
@@ -55,14 +56,13 @@ def mark_last(dataset: tf.data.Dataset) -> tf.data.Dataset:
     An end marker from `concatenate` would reach only one worker of the tf.data service.
     """
 
-    @no_autograph
     def first_of(window: dict[str, tf.data.Dataset]) -> tf.data.Dataset:
         # `get_single_element` counts as stateful, and would block checkpoints.
         elements = tf.data.Dataset.zip(window)
         is_last = tf.data.Dataset.from_tensors(elements.cardinality() == 1)
         return tf.data.Dataset.zip(elements, is_last)
 
-    return dataset.window(2, shift=1).flat_map(first_of)
+    return steps.flat_map(dataset.window(2, shift=1), first_of)
 
 
 def parallel_map(dataset: tf.data.Dataset, function: Any) -> tf.data.Dataset:

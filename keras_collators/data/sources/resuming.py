@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_collators.data import steps
+from keras_collators.data.sources.exiting import python_read
 from keras_collators.ops.checks import require
 
 # A nest of arrays or of their specs, as `tf.nest` takes it.
@@ -48,7 +49,8 @@ def read_in_python(
     reads = _OpenReads(open_at, count)
 
     def read(draw: np.int64, number: np.int64, checksum: np.int64) -> list:
-        new_checksum, batch = reads.batch(int(draw), int(number), int(checksum))
+        with python_read:
+            new_checksum, batch = reads.batch(int(draw), int(number), int(checksum))
         return [np.int64(new_checksum), *tf.nest.flatten(batch)]
 
     # A checkpoint stores the argument, and restoring it calls the function again.

@@ -49,4 +49,7 @@ if __name__ == "__main__":
         kc.data.from_files(folder / "rows.jsonl", 1, shuffle=True)
     except ValueError as error:
         report["no seed"] = str(error)
+    # The program must end, although this iterator is alive and still reading ahead.
+    sys.left_open = iter(kc.data.from_files(folder / "rows.jsonl", 1).repeat().prefetch(5000))
+    next(sys.left_open)
     print(json.dumps(report))

@@ -91,6 +91,27 @@ def test_a_source_resumes_in_any_epoch(make, tmp_path, kind, shuffle):
         assert take(restored(make(kind, ROWS, shuffle).repeat(), path), 40) == expected
 
 
+def test_a_source_that_repeats_first_resumes_at_every_batch(tmp_path):
+    """`pack` and `collate` read more than an epoch ahead here."""
+    spec = kc.TokenizerSpec(20, pad_token_id=0, mask_token_id=1)
+    table = pa.table({"input_ids": [[n] * 4 for n in range(5, 11)]})
+
+    def batches():
+        source = kc.data.from_arrow(table, 4, shuffle=True, seed=0).repeat()
+        packed = kc.data.pack(source, kc.PackingCollator(spec, max_length=4), 2, buffer_size=4)
+        return kc.data.collate(packed, kc.MaskedLMCollator(spec, mlm_probability=0.5), seed=0)
+
+    iterator, unbroken, paths = iter(batches()), [], []
+    for count in range(9):
+        paths.append(tf.train.Checkpoint(batches=iterator).write(str(tmp_path / str(count))))
+        unbroken += take(iterator, 1)
+    unbroken += take(iterator, 40)
+    checkpoint = tf.train.Checkpoint(batches=iter(batches()))
+    for count, path in enumerate(paths):
+        checkpoint.read(path).assert_consumed()
+        assert take(checkpoint.batches, 40) == unbroken[count : count + 40]
+
+
 def test_the_epoch_after_a_resumed_one_is_the_unbroken_runs(make, tmp_path):
     unbroken, resumed = (on_demand(make("jsonl", ROWS, True)) for _ in range(2))
     list(unbroken), list(unbroken)

@@ -114,8 +114,7 @@ def _check(
         require(tf.reduce_all(good), message, lines_read + first_bad + 1, path)
 
     # UTF-16 can pass for UTF-8, but for its zero bytes.
-    recoded = tf.strings.unicode_transcode(lines, "UTF-8", "UTF-8", errors="replace")
-    is_text = tf.strings.regex_replace(recoded, r"\x00", "") == lines
+    is_text = tf.strings.regex_full_match(lines, r"[\x01-\x{D7FF}\x{E000}-\x{10FFFF}]*")
     require_all(is_text, "is not UTF-8, or has a NUL byte. Save it as UTF-8, plain or gzipped.")
     require_all(
         tf.concat([tf.strings.length(lines), [tf.strings.length(unfinished)]], 0) <= MAX_LINE_BYTES,

@@ -61,7 +61,9 @@ class Encoder:
         self.guarded = [token.content for token in guarded]
         ids = np.arange(len(pipeline.pieces))
         self._is_guarded = np.isin(ids, [token.id for token in guarded])
-        self._takes_left = np.isin(ids, [token.id for token in pipeline.added if token.lstrip])
+        # These may cover a message's text without being spelled by it.
+        wide = {token.id for token in pipeline.added if token.lstrip} | {pipeline.model.unknown_id}
+        self._is_suspect = np.isin(ids, [token.id for token in guarded if token.id not in wide])
         self._takes_right = np.isin(ids, [token.id for token in pipeline.added if token.rstrip])
 
     def __call__(self, strings: Strings) -> tuple[Rows, tf.Tensor]:
@@ -75,19 +77,15 @@ class Encoder:
         owners = indexing.repeat(tf.range(tf.size(counts)), counts)
         texts = tf.strings.unsorted_segment_join(values, owners, tf.size(counts))
         lengths = tf.strings.length(values, "UTF8_CHAR")
-        row_starts = tf.gather(indexing.splits_of(lengths), strings.splits)
-
-        # How many flagged characters precede each place. A span has some if its ends differ.
-        typed, trained = (
-            indexing.splits_of(indexing.repeat(tf.cast(flags, tf.int32), lengths))
-            for flags in (strings.typed, strings.trained)
-        )
+        bounds = indexing.splits_of(lengths)
+        row_starts = tf.gather(bounds, strings.splits)
+        typed, trained = (_past_flag(flags, bounds) for flags in (strings.typed, strings.trained))
 
         def touches(
-            flagged: tf.Tensor, rows: tf.Tensor, start: tf.Tensor, end: tf.Tensor
+            past: tf.Tensor, rows: tf.Tensor, start: tf.Tensor, end: tf.Tensor
         ) -> tf.Tensor:
-            shift = tf.gather(row_starts, rows)
-            return tf.gather(flagged, shift + end) > tf.gather(flagged, shift + start)
+            gap = -tf.gather(past, tf.gather(row_starts, rows) + start)
+            return tf.maximum(gap, 0) < end - start
 
         def is_typed(
             ids: tf.Tensor, rows: tf.Tensor, start: tf.Tensor, end: tf.Tensor
@@ -104,10 +102,8 @@ class Encoder:
         mask = touches(trained, rows, starts, ends)
 
         # Some unigram vocabularies can spell a special token from plain text.
-        spelled = is_typed(tokens.ids, rows, starts, ends)
-        spelled &= ~tf.gather(self._takes_left, tokens.ids)
-        if (unknown_id := self._pipeline.model.unknown_id) is not None:
-            spelled &= tokens.ids != unknown_id
+        at = indexing.positions(tf.gather(self._is_suspect, tokens.ids))
+        spelled = touches(typed, *(tf.gather(values, at) for values in (rows, starts, ends)))
         problem = tf.where(
             tf.reduce_any(spelled),
             "a message holds a special token, and this tokenizer can't keep it as text. Remove it",
@@ -117,6 +113,19 @@ class Encoder:
         return Rows(tokens.ids, mask, tokens.splits), tf.where(
             size <= MAX_CALL_BYTES, problem, too_large
         )
+
+
+def _past_flag(flags: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
+    """How far each character, and the end, lies past the start of the next flagged string.
+
+    strings   a b c | d e | f |      The second is flagged. So is the end, for want of another.
+    past     -3-2-1   0 1  -1   0
+    """
+    lengths = tf.concat([indexing.lengths_of(bounds), [1]], 0)
+    flags = tf.concat([flags, [True]], 0) & (lengths > 0)
+    before = tf.cumsum(tf.cast(flags, tf.int32), exclusive=True)
+    following = tf.gather(tf.gather(bounds, indexing.positions(flags)), before)
+    return indexing.ranges(bounds - following, lengths)[0]
 
 
 def split_pairs(rows: Rows, max_length: int) -> tuple[Rows, Rows, Rows]:

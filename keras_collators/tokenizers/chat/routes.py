@@ -135,10 +135,7 @@ class GraphRoute(_Route):
 
     def _join(self, *vectors: tf.Tensor) -> tuple[Strings, tf.Tensor]:
         messages, (trained, splits) = Messages(*vectors[:-2]), vectors[-2:]
-        content, thought = (
-            tf.strings.unicode_transcode(text, "UTF-8", "UTF-8")  # Repairs invalid bytes.
-            for text in (messages.content, messages.thought)
-        )
+        content, thought = _repaired(messages.content), _repaired(messages.thought)
         joined = joining.join(self._table, messages.role, content, thought, splits)
         problems = tf.where(messages.note == "", joined.problems, messages.note)
         at = indexing.positions(problems != "")[:1]
@@ -208,6 +205,13 @@ def _warn_of_weight(name: str) -> None:
         "those not to be trained on in a `prompt`.",
         stacklevel=1,
     )
+
+
+def _repaired(texts: tf.Tensor) -> tf.Tensor:
+    """Invalid bytes become U+FFFD. Finding the texts that have any is the quicker step."""
+    is_valid = tf.strings.regex_full_match(texts, r"[\x00-\x{D7FF}\x{E000}-\x{10FFFF}]*")
+    repaired = tf.strings.unicode_transcode(tf.where(is_valid, "", texts), "UTF-8", "UTF-8")
+    return tf.where(is_valid, texts, repaired)
 
 
 def _flat_values(feature: Feature) -> tf.Tensor:

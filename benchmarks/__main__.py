@@ -4,7 +4,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-from benchmarks import harness, report
+from benchmarks import harness, report, workload
 
 SUITES = ("layer", "objective", "compat", "tokenizer", "data", "scaling")
 
@@ -14,6 +14,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--text", type=Path, help="a text a line (default: Python's own help)")
     parser.add_argument("--documents", type=Path, help="JSON lines to pack (default: --text)")
+    parser.add_argument("--chats", type=Path, help="JSON lines of chats (default: from --text)")
     parser.add_argument("--tokenizer", default=defaults.tokenizer, help="a hub name or a folder")
     parser.add_argument(
         "--tokenizer-folders", type=Path, nargs="+", default=(), help="more tokenizers to time"
@@ -25,7 +26,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
     arguments = vars(parser.parse_args(argv))
     suites, chart = arguments.pop("suite") or SUITES, arguments.pop("chart")
-    options = harness.Options(**arguments)
+    options = workload.ChatOptions(**arguments)
 
     print(report.HEADER)
     results = []

@@ -1,4 +1,4 @@
-"""Whole pipelines: packing, Arrow to masked batches, and a text file to masked batches."""
+"""Whole pipelines: packing, chats to packed batches, and Arrow or a text file to masked batches."""
 
 import importlib.util
 import itertools
@@ -7,29 +7,38 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
+import tensorflow as tf
 import transformers
 
 import keras_collators as kc
+from benchmarks.chat_training import read_conversations
 from benchmarks.harness import Case, Options, drain, flow
+from benchmarks.workload import ChatOptions
 
 BATCH_SIZE, WIDTH = 64, 512
 PACKED_WIDTH, PACKED_ROWS = 2048, 8
 _LEAST_PACKED_TOKENS = 50_000_000
 _LEAST_ARROW_ROWS = 16_384
 _LEAST_TEXT_BYTES = 10_000_000
+_CHATS, _CHAT_MODEL = 18_000, "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TURNS = 8  # In a chat that is made from lines of text.
 
 
-def cases(options: Options) -> Iterator[Case]:
+def cases(options: ChatOptions) -> Iterator[Case]:
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.tokenizer)
     if options.wants("pack a dataset"):
         yield from _pack(options, tokenizer)
+    if options.wants("chat file to batches"):
+        with tempfile.TemporaryDirectory() as folder:
+            yield _from_chats(options, Path(folder, "chats.jsonl"))
     if options.wants("Arrow to masked batch"):
         yield _from_arrow(options, tokenizer)
     if options.wants("text file to masked batch"):
@@ -40,8 +49,8 @@ def cases(options: Options) -> Iterator[Case]:
 def _pack(options: Options, tokenizer: Any) -> Iterator[Case]:
     """Both start from one `datasets.Dataset`, and plan 1,000 documents at a time.
 
-    TensorFlow optimises a pipeline's graph for each new iterator, which swamps a small file, so
-    that is shown apart from many copies of it.
+    TensorFlow sets a pipeline up anew for each pass, which weighs on a small file, so that is
+    shown apart from many copies of it.
     """
     documents = [ids for ids in tokenizer(_documents(options))["input_ids"] if ids]
     source = _as_dataset(input_ids=documents)
@@ -51,29 +60,11 @@ def _pack(options: Options, tokenizer: Any) -> Iterator[Case]:
     def pack(data: datasets.Dataset) -> Any:
         return kc.data.pack(kc.data.from_arrow(data, 1000), collator, PACKED_ROWS)
 
-    pieces = sorted(
-        ids[start : start + PACKED_WIDTH]
-        for ids in documents
-        for start in range(0, len(ids), PACKED_WIDTH)
-    )
-    tokens = sum(map(len, pieces))
-    rows = [
-        (ids[numbers > 0], np.bincount(numbers)[1:])
-        for batch in pack(source).as_numpy_iterator()
-        for ids, numbers in zip(batch["input_ids"], batch["document_ids"], strict=True)
-        if numbers.any()
-    ]
-    fill = _checked_fill(rows, pieces)
-    setting = f"{len(documents):,} documents into {PACKED_WIDTH:,}, {fill:.1%} full"
-    trl = importlib.util.find_spec("trl") and importlib.import_module("trl.data_utils")
-    if trl:
-        theirs = trl.pack_dataset(source, PACKED_WIDTH, "bfd_split").to_dict()
-        fill = _checked_fill(zip(theirs["input_ids"], theirs["seq_lengths"], strict=True), pieces)
-        setting += f" (TRL {fill:.1%})"
-    else:
-        print("Packing has no peer here. Add one: pip install --no-deps trl", file=sys.stderr)
+    trl = _trl()
+    theirs = trl and trl.pack_dataset(source, PACKED_WIDTH, "bfd_split")
+    setting = f"{len(documents):,} documents into {_checked_fills(documents, pack(source), theirs)}"
 
-    def case(copies: int, size: str) -> Case:
+    def case(copies: int, size: str, goal: float) -> Case:
         data = datasets.Dataset(pa.concat_tables([source.data.table] * copies).combine_chunks())
 
         def peer() -> int:
@@ -81,11 +72,77 @@ def _pack(options: Options, tokenizer: Any) -> Iterator[Case]:
             return copies * tokens
 
         ours, peers = drain(pack(data), copies * tokens), {"TRL": peer} if trl else {}
-        return Case("pack a dataset", f"{setting}, {size}", "token", ours, peers, None, {"TRL": 3})
+        name = "pack a dataset"
+        return Case(name, f"{setting}, {size}", "token", ours, peers, at_least={"TRL": goal})
 
+    tokens = sum(map(len, documents))
     copies = -(-_LEAST_PACKED_TOKENS // tokens)
-    yield case(copies, f"{copies:,} times over")
-    yield case(1, "once")
+    yield case(copies, f"{copies:,} times over", 3)
+    yield case(1, "once", 1)
+
+
+def _from_chats(options: ChatOptions, path: Path) -> Case:
+    """Each round starts from the files alone: it loads the tokenizer, and keeps no cache or trace.
+
+    The peer stops at packed rows, and makes no loss mask, as this template marks no replies.
+    """
+    distinct = _chats(options)[:_CHATS]
+    chats = itertools.islice(itertools.cycle(distinct), _CHATS)
+    path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    folder = path.parent / "tokenizer"
+    reference = transformers.AutoTokenizer.from_pretrained(_CHAT_MODEL)
+    reference.save_pretrained(folder)
+    trl = _trl()
+
+    def our_batches() -> tf.data.Dataset:
+        tokenizer = kc.Tokenizer.from_pretrained(folder)
+        examples = kc.data.collate(kc.data.from_files(path, 1000), kc.ChatTokenizer(tokenizer))
+        collator = kc.PackingCollator(tokenizer, max_length=PACKED_WIDTH)
+        return kc.data.pack(examples, collator, PACKED_ROWS)
+
+    def their_rows() -> datasets.Dataset:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+        def tokenize(messages: list) -> dict[str, list[list[int]]]:
+            return {"input_ids": tokenizer.apply_chat_template(messages, return_dict=False)}
+
+        source = datasets.Dataset.from_json(str(path), cache_dir=tempfile.mkdtemp(dir=path.parent))
+        ids = source.map(
+            tokenize, input_columns="messages", batched=True, remove_columns="messages"
+        )
+        return trl.pack_dataset(ids, PACKED_WIDTH, "bfd_split")
+
+    def their_pass() -> int:
+        their_rows()
+        return _CHATS
+
+    expected = reference.apply_chat_template(distinct, return_dict=False)
+    documents = list(itertools.islice(itertools.cycle(expected), _CHATS))
+    fills = _checked_fills(documents, our_batches(), trl and their_rows())
+    peer = "datasets + transformers + TRL"
+    return Case(
+        "chat file to batches",
+        f"{_CHATS:,} chats into {fills}, with start-up",
+        "chat",
+        lambda: drain(our_batches(), _CHATS)(),
+        {peer: their_pass} if trl else {},
+        at_least={peer: 4},
+    )
+
+
+def _trl() -> ModuleType | None:
+    if importlib.util.find_spec("trl"):
+        return importlib.import_module("trl.data_utils")
+    print("Packing has no peer here. Add one: pip install --no-deps trl", file=sys.stderr)
+    return None
+
+
+def _chats(options: ChatOptions) -> list[list[dict[str, str]]]:
+    if options.chats:
+        return read_conversations(options.chats)
+    lines, roles = options.lines(), ("user", "assistant")
+    messages = [{"role": roles[at % 2], "content": line} for at, line in enumerate(lines)]
+    return [messages[start : start + _TURNS] for start in range(0, len(lines), _TURNS)]
 
 
 def _documents(options: Options) -> list[str]:
@@ -104,11 +161,32 @@ def _documents(options: Options) -> list[str]:
         return ["\n".join(texts(json.loads(line))) for line in lines if line.strip()]
 
 
-def _checked_fill(rows: Iterable[tuple[Any, Any]], pieces: list[list[int]]) -> float:
-    """The share of cells in use, if rows of ids and document lengths hold exactly `pieces`."""
-    split = [np.split(ids, np.cumsum(lengths)[:-1]) for ids, lengths in rows]
-    assert sorted(piece.tolist() for row in split for piece in row) == pieces
-    return sum(map(len, pieces)) / (len(split) * PACKED_WIDTH)
+def _checked_fills(
+    documents: list[list[int]], ours: tf.data.Dataset, theirs: datasets.Dataset | None
+) -> str:
+    """How full our rows and TRL's are, if both hold exactly the documents, split at the width."""
+    pieces = sorted(
+        ids[start : start + PACKED_WIDTH]
+        for ids in documents
+        for start in range(0, len(ids), PACKED_WIDTH)
+    )
+
+    def fill(rows: Iterable[tuple[Any, Any]]) -> float:
+        split = [np.split(ids, np.cumsum(lengths)[:-1]) for ids, lengths in rows]
+        assert sorted(piece.tolist() for row in split for piece in row) == pieces
+        return sum(map(len, pieces)) / (len(split) * PACKED_WIDTH)
+
+    our_fill = fill(
+        (ids[numbers > 0], np.bincount(numbers)[1:])
+        for batch in ours.as_numpy_iterator()
+        for ids, numbers in zip(batch["input_ids"], batch["document_ids"], strict=True)
+        if numbers.any()
+    )
+    shown = f"{PACKED_WIDTH:,}, {our_fill:.1%} full"
+    if theirs is None:
+        return shown
+    rows = theirs.to_dict()
+    return f"{shown} (TRL {fill(zip(rows['input_ids'], rows['seq_lengths'], strict=True)):.1%})"
 
 
 def _from_arrow(options: Options, tokenizer: Any) -> Case:

@@ -1,6 +1,6 @@
 """What the collators share that move tokens from an encoder's input to a decoder's labels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -11,7 +11,15 @@ from keras_collators.features.table import Role
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.padder import Tensors
 from keras_collators.layers.random_collator import RandomCollator
-from keras_collators.ops import labels, padding, rows, selection, spans
+from keras_collators.ops import (
+    compaction,
+    compilation,
+    labels,
+    padding,
+    rows,
+    selection,
+    vocabulary,
+)
 from keras_collators.ops.draws import Draws
 
 
@@ -52,7 +60,7 @@ class Denoiser(RandomCollator):
         """Each feature's values at the columns `source`, and padding at -1."""
         reader = self._padder().reader
         return {
-            name: rows.take(rows.as_ragged(feature), source, reader.fill(name, feature))
+            name: rows.take(feature, source, reader.fill(name, feature))
             for name, feature in tokens.items()
         }
 
@@ -62,8 +70,30 @@ class Denoiser(RandomCollator):
         positions = padding.positions(tokens["attention_mask"] > 0, self.position_ids_start)
         return {**tokens, "position_ids": tf.cast(positions, tokens["input_ids"].dtype)}
 
-    def _labels(self, values: tf.Tensor, kept: tf.Tensor, most: Any) -> tf.Tensor:
-        """Each row's `kept` values, of which there are at most `most`, padded."""
-        width = padding.round_up(most, self.pad_to_multiple_of)
-        source = spans.close_up(kept, width, self._layout.padding_side)
-        return rows.take(rows.as_ragged(values), source, self.pad_value("labels"))
+    def _with_sentinels(self, batch: Batch, first: tf.Tensor, sentinels: Sequence[int]) -> Tensors:
+        """The token features, with the next sentinel at the `first` token of each span."""
+        marks = vocabulary.nth(rows.count_so_far(first) - 1, sentinels)
+        marked = self._replaced(batch.tokens, first, marks)
+        return {**marked, "input_ids": compilation.once(marked["input_ids"])}
+
+    def _labels(
+        self,
+        ids: tf.Tensor,
+        noisy: tf.Tensor,
+        most: rows.Size,
+        first: tf.Tensor | None = None,
+        sentinels: Sequence[int] = (),
+    ) -> tf.Tensor:
+        """The `noisy` ids, a sentinel before each `first` one, and EOS: at `most` so many."""
+        width, eos_id = padding.round_up(most, self.pad_to_multiple_of), self.spec.eos_token_id
+        before, spans = (0, 0) if first is None else (rows.count_so_far(first), rows.count(first))
+        length = rows.count(noisy)
+        ends = 0 if eos_id is None else tf.minimum(length, 1)
+        new = compaction.with_room(noisy, before, spans + ends, width, self._layout.padding_side)
+        targets = rows.take(ids, new.source, self.pad_value("labels"))
+        if first is not None:
+            marks = vocabulary.nth(rows.count_so_far(new.is_new) - 1, sentinels)
+            targets = tf.where(new.is_new, tf.cast(marks, ids.dtype), targets)
+        if eos_id is None:
+            return targets
+        return tf.where(tf.equal(new.place, length + spans), tf.cast(eos_id, ids.dtype), targets)

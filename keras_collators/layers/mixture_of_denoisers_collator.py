@@ -13,7 +13,7 @@ from keras_collators.layers import sentinels
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.denoising import Denoiser
 from keras_collators.layers.padder import Tensors
-from keras_collators.ops import dropping, padding, rows, spans, vocabulary
+from keras_collators.ops import compaction, dropping, padding, rows, spans
 from keras_collators.ops.draws import Draws
 
 _OWNER = "MixtureOfDenoisersCollator"
@@ -105,13 +105,12 @@ class MixtureOfDenoisersCollator(Denoiser):
         noisy = first = tf.zeros_like(real)
         if draws.seed is not None:
             noisy, first = mixture.pick(draws.keys(), self._eligible(batch), real)
-        marks = tf.cast(vocabulary.nth(rows.count_so_far(first) - 1, self._sentinels), ids.dtype)
-        marked = self._replaced(batch.tokens, first, marks)
+        marked = self._with_sentinels(batch, first, self._sentinels)
         kept = padding.between_ends(real) & (first | ~noisy)
-        targets = spans.targets(ids, noisy, first, marks, self.spec.eos_token_id)
+        most = mixture.most_labels(rows.size(ids, 1)) + 1
         return {
             **self._renumbered(self._with_modes(marked, kept, mixture.choice)),
-            "labels": self._labels(*targets, mixture.most_labels(rows.size(ids, 1)) + 1),
+            "labels": self._labels(ids, noisy, most, first, self._sentinels),
             "denoiser": tf.cast(mixture.choice[:, 0], ids.dtype),
         }
 
@@ -134,18 +133,20 @@ class MixtureOfDenoisersCollator(Denoiser):
         """The `kept` tokens, closed up around each row's mode."""
         width, layout = rows.size(kept, 1), self._layout
         if not (self.mode_token_ids and self._longest_mode):
-            return self._moved(tokens, spans.close_up(kept, width, layout.padding_side))
+            return self._moved(tokens, compaction.close_up(kept, width, layout.padding_side))
         modes = [self.mode_token_ids[mode] for mode, _, _ in self.denoisers]
         table = tf.constant([[*ids, *[-1] * (self._longest_mode - len(ids))] for ids in modes])
         has_mode = (choice >= 0) & (rows.count(kept) > 0)
         mode = tf.where(has_mode, tf.gather(table, tf.maximum(choice[:, 0], 0)), -1)
         bos = -1 if self.spec.bos_token_id is None else self.spec.bos_token_id
-        leads = kept & tf.equal(rows.count_so_far(kept), 1) & tf.equal(tokens["input_ids"], bos)
-        width = layout.width(width + self._longest_mode)
-        source, new = spans.make_room(kept, mode, rows.count(leads), width, layout.padding_side)
-        moved = self._replaced(self._moved(tokens, source), new >= 0, new)
+        so_far, added = rows.count_so_far(kept), rows.count(mode >= 0)
+        lead = rows.count(kept & tf.equal(so_far, 1) & tf.equal(tokens["input_ids"], bos))
+        width, before = layout.width(width + self._longest_mode), tf.where(so_far > lead, added, 0)
+        new = compaction.with_room(kept, before, added, width, layout.padding_side)
+        mode_ids = rows.take(mode, new.place - lead, -1)
+        moved = self._replaced(self._moved(tokens, new.source), new.is_new, mode_ids)
         mask = moved["attention_mask"]
-        return {**moved, "attention_mask": mask + tf.cast(new >= 0, mask.dtype)}
+        return {**moved, "attention_mask": mask + tf.cast(new.is_new, mask.dtype)}
 
 
 def _checked_denoisers(denoisers: Any) -> tuple[Setting, ...]:

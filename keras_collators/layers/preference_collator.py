@@ -1,7 +1,5 @@
 """Chosen and rejected answers to one prompt."""
 
-import dataclasses
-
 import keras
 import tensorflow as tf
 
@@ -9,10 +7,7 @@ from keras_collators.features.batch import Batch
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
 from keras_collators.layers.segments import Segments
-from keras_collators.ops import (
-    labels,
-    pairing,
-)
+from keras_collators.ops import labels, pairing
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -45,11 +40,11 @@ class PreferenceCollator(Collator):
             # Both answers must follow one prompt, and it keeps at least its last token.
             room = tf.maximum(self.max_length - tf.maximum(chosen.length, rejected.length), 1)
             prompt = prompt.cut(tf.minimum(prompt.length, room), "left")
-        layout = dataclasses.replace(padder.layout, truncation_side="right")
-        parts = [pairing.stack(prompt, prompt), pairing.stack(chosen, rejected)]
-        index, stretch = pairing.join(parts, layout, width)
-        segments.join(index, stretch >= 0)
-        return {"completion_mask": tf.cast(stretch > 0, segments.dtype)}
-
-    def transform(self, batch: Batch) -> Outputs:
-        return {"labels": labels.causal(batch, batch.real)}
+        prompts, answers = pairing.stack(prompt, prompt), pairing.stack(chosen, rejected)
+        is_answer = segments.join([prompts], [answers], padder.layout, width)
+        batch.pop("completion_mask", None)
+        targets = is_answer & batch.real if segments.has_mask else is_answer
+        return {
+            "completion_mask": tf.cast(is_answer, segments.dtype),
+            "labels": labels.causal(batch, targets),
+        }

@@ -11,7 +11,7 @@ from keras_collators.features.batch import Batch
 from keras_collators.layers import joining
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.denoising import Denoiser
-from keras_collators.ops import labels, padding, rows, spans
+from keras_collators.ops import compaction, labels, padding, rows, spans
 from keras_collators.ops.draws import Draws
 
 
@@ -82,11 +82,11 @@ class PrefixLMCollator(Denoiser):
             targets = labels.causal(batch, real & ~prefix)
             return {"prefix_mask": tf.cast(prefix, ids.dtype), "labels": targets}
         width, side = rows.size(ids, 1), self._layout.padding_side
-        source = spans.close_up(padding.between_ends(real) & ~predicted, width, side)
+        source = compaction.close_up(padding.between_ends(real) & ~predicted, width, side)
         most = spans.Suffix(self.noise_density).bound(width) + 1
         return {
             **self._renumbered(self._moved(batch.tokens, source)),
-            "labels": self._labels(*spans.with_eos(ids, predicted, self.spec.eos_token_id), most),
+            "labels": self._labels(ids, predicted, most),
         }
 
     def _predicted(self, batch: Batch, draws: Draws) -> tf.Tensor:
@@ -94,6 +94,5 @@ class PrefixLMCollator(Denoiser):
             return tf.not_equal(labels.causal(batch, batch.real), labels.IGNORED)
         if draws.seed is None:
             return tf.zeros_like(batch.real)
-        return spans.Suffix(self.noise_density).pick(
-            draws.keys(), self._eligible(batch), batch.real
-        )
+        suffix = spans.Suffix(self.noise_density)
+        return suffix.pick(draws.keys(), self._eligible(batch), batch.real)[0]

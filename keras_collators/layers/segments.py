@@ -10,10 +10,8 @@ from keras_collators.features import table
 from keras_collators.features.batch import Batch
 from keras_collators.features.reader import Reader, with_type_of
 from keras_collators.features.roles import Reading
-from keras_collators.ops import (
-    checks,
-    rows,
-)
+from keras_collators.ops import checks, pairing, rows
+from keras_collators.ops.padding import Layout
 from keras_collators.ops.pairing import Stretch
 
 _SAMPLE_LENGTH = 16
@@ -64,6 +62,11 @@ class Segments:
                 )
                 self.size += rows.size(text.values, 0)
 
+    @property
+    def has_mask(self) -> bool:
+        """Whether a text came with an `attention_mask`, which may hide tokens inside it."""
+        return any("attention_mask" in text for text in self._texts)
+
     def longest(self, lengths: tf.Tensor, joined: Sequence[Sequence[int]], added: int = 0) -> Any:
         """The longest of `lengths`, or for dense texts the widest `joined` row of them."""
         if any(width is None for width in self._widths):
@@ -79,21 +82,47 @@ class Segments:
         pool = tf.concat([text["input_ids"].values for text in self._texts], 0)
         return rows.gather(pool, index, real, 0), real
 
-    def join(self, index: tf.Tensor, real: tf.Tensor, added_ids: Sequence[int] = ()) -> None:
-        """Puts every feature at `index` of the pool, which `added_ids` follow, into the batch."""
+    def join(
+        self,
+        head: Sequence[Stretch],
+        tail: Sequence[Stretch],
+        layout: Layout,
+        width: rows.Size,
+        added_ids: Sequence[int] = (),
+    ) -> tf.Tensor:
+        """Puts padded rows of these stretches into the batch, and marks the cells of the `tail`.
+
+        `added_ids` follow the pool. Rows that are still too long lose their end.
+        """
+        layout, stretches = dataclasses.replace(layout, truncation_side="right"), [*head, *tail]
+        # A text is used twice at most, and a stretch of added ids has one.
+        most = 2 * self.size + len(stretches) * rows.size(head[0].start, 0)
+        index = pairing.join(stretches, most)
         features = {name: value.values for text in self._texts for name, value in text.items()}
         for name, example in features.items():
             fill = 1 if name == "attention_mask" else self._reader.fill(name, example)
-            pool = [self._values(text, name, example, fill) for text in self._texts]
+            pool = [
+                text[name].values
+                if name in text
+                else _filled(rows.size(text["input_ids"].values, 0), example, fill)
+                for text in self._texts
+            ]
             if name == "input_ids":
                 pool.append(tf.constant(added_ids, self.dtype, [len(added_ids)]))
-            valid = real if name == "input_ids" else real & (index < self.size)
-            joined = rows.gather(tf.concat(pool, 0), index, valid, fill)
-            self._batch.put(name, joined, self._readings[name])
+            else:
+                pool.append(_filled(len(added_ids), example, fill))
+            joined = index.with_values(tf.gather(tf.concat(pool, 0), index.values))
+            self._batch.put(name, layout.pad(joined, width, fill), self._readings[name])
+        lengths = rows.lengths(index)
+        real = layout.real(lengths, width)
         mask = tf.cast(real, self.dtype)
-        if "attention_mask" in features:
+        if self.has_mask:
             mask *= tf.sign(self._batch["attention_mask"])
         self._batch.put("attention_mask", mask, Reading("token"))
+        tail_start = tf.add_n([stretch.length for stretch in head])
+        if layout.padding_side == "left":
+            tail_start += width - layout.cap(lengths)
+        return real & (tf.range(width) >= tail_start[:, tf.newaxis])
 
     def _take_text(self, name: str) -> rows.Rows:
         key, prefix, reader = f"{name}_ids", f"{name}_", self._reader
@@ -114,9 +143,7 @@ class Segments:
                     tokens[short] = with_type_of(ids, own[short])
         return reader.unpadded(reader.line_up(tokens, key))
 
-    @staticmethod
-    def _values(text: rows.Rows, name: str, example: tf.Tensor, fill: Any) -> tf.Tensor:
-        if name in text:
-            return text[name].values
-        shape = tf.concat([tf.shape(text["input_ids"].values), tf.shape(example)[1:]], 0)
-        return tf.fill(shape, tf.constant(fill, example.dtype))
+
+def _filled(count: rows.Size, like: tf.Tensor, fill: Any) -> tf.Tensor:
+    trailing = [rows.size(like, axis) for axis in range(1, like.shape.rank)]
+    return tf.fill([count, *trailing], tf.constant(fill, like.dtype))

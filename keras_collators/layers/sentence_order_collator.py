@@ -14,9 +14,6 @@ from keras_collators.layers.segments import Segments
 from keras_collators.ops import pairing
 from keras_collators.ops.draws import Draws, chance, draw, row_keys
 
-# The stretches of a row are BOS, A, EOS, B, EOS.
-_START_OF_B = 3
-
 
 @keras.saving.register_keras_serializable(package="keras_collators")
 class SentenceOrderCollator(RandomCollator):
@@ -72,11 +69,9 @@ class SentenceOrderCollator(RandomCollator):
         one = tf.ones_like(lengths)
         bos, eos = (pairing.Stretch(one * (segments.size + index), one) for index in (0, 1))
         a, b = pairing.choose(swapped, second, first), pairing.choose(swapped, first, second)
-        index, stretch = pairing.join([bos, a, eos, b, eos], self._layout, width)
-
         added = [self._require_token("BOS"), self._require_token("EOS")]
-        segments.join(index, stretch >= 0, added)
+        is_b = segments.join([bos, a, eos], [b, eos], padder.layout, width, added)
         return {
-            "token_type_ids": tf.cast(stretch >= _START_OF_B, segments.dtype),
+            "token_type_ids": tf.cast(is_b, segments.dtype),
             "sentence_order_label": tf.cast(swapped, segments.dtype),
         }

@@ -10,7 +10,7 @@ from keras_collators.features.batch import Batch
 from keras_collators.layers import sentinels
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.denoising import Denoiser
-from keras_collators.ops import padding, rows, spans, vocabulary
+from keras_collators.ops import compaction, padding, rows, spans
 from keras_collators.ops.draws import Draws
 
 
@@ -69,9 +69,7 @@ class SpanCorruptionCollator(Denoiser):
         if draws.seed is not None:
             noisy = spans.pick(draws.keys(), self._eligible(batch), noise)
         first = noisy & ~rows.previous(noisy, False)
-        marks = tf.cast(vocabulary.nth(rows.count_so_far(first) - 1, self._sentinels), ids.dtype)
-        source = spans.close_up(padding.between_ends(real) & (first | ~noisy), width, side)
-        inputs = self._moved(self._replaced(batch.tokens, first, marks), source)
-        targets = spans.targets(ids, noisy, first, marks, self.spec.eos_token_id)
-        most = sum(noise.bounds(width)) + 1
-        return {**self._renumbered(inputs), "labels": self._labels(*targets, most)}
+        source = compaction.close_up(padding.between_ends(real) & (first | ~noisy), width, side)
+        inputs = self._moved(self._with_sentinels(batch, first, self._sentinels), source)
+        targets = self._labels(ids, noisy, sum(noise.bounds(width)) + 1, first, self._sentinels)
+        return {**self._renumbered(inputs), "labels": targets}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 _allowed = contextvars.ContextVar("xla_allowed", default=True)
 
@@ -15,11 +16,9 @@ def in_xla() -> bool:
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def once(integers: tf.Tensor) -> tf.Tensor:
-    """The same values. XLA would compute them again for each reader, but not past a reduction."""
-    if not in_xla():
-        return integers
-    return tf.reduce_max(tf.stack([integers, tf.zeros_like(integers) + integers.dtype.min]), axis=0)
+def once(tensor: tf.Tensor) -> tf.Tensor:
+    """The same values, stored. XLA would compute them inside each reader, and often one by one."""
+    return xla.optimization_barrier(tensor)[0] if in_xla() else tensor
 
 
 @contextlib.contextmanager

@@ -81,7 +81,16 @@ def trimmed(flags: tf.RaggedTensor, sides: Collection[str]) -> tf.RaggedTensor:
 def cut(features: Mapping[str, tf.RaggedTensor], limit: int, side: str) -> Rows:
     """Drops what each row has beyond `limit` tokens from its `side`."""
     first = next(iter(features.values()))
-    row, place = rows.locate(rows.splits(first), rows.size(first.values, 0))
-    if side == "right":
-        return keep(features, place < limit)
-    return keep(features, place >= tf.gather(tf.pad(rows.lengths(first), [[0, 1]]), row) - limit)
+    lengths = rows.lengths(first)
+
+    def wanted() -> tf.Tensor:
+        row, place = rows.locate(rows.splits(first), rows.size(first.values, 0))
+        if side == "right":
+            return place < limit
+        return place >= tf.gather(tf.pad(lengths, [[0, 1]]), row) - limit
+
+    def all_fit() -> tf.Tensor:
+        return tf.reduce_all(lengths <= limit)
+
+    every = [rows.size(first.values, 0)]
+    return keep(features, rows.unless(all_fit, lambda: tf.fill(every, True), wanted))

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.ops import draws, padding, rows, spans
+from keras_collators.ops import compaction, compilation, draws, padding, rows, spans
 
 # A row draws twice the spans that it needs on average, and these more.
 _SPARE_SPANS = 32
@@ -15,30 +15,30 @@ _SPARE_SPANS = 32
 def pick(
     keys: draws.RowKeys, eligible: tf.Tensor, density: float, mean_length: float
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Marks the noise, and in `width + 1` columns the places of spans with no length."""
+    """Marks the noise, and lists the columns that spans with no length precede, among -1s."""
     length, width = rows.count(eligible), rows.size(eligible, 1)
     noise = spans.scale(length, density)
     most = spans.scale(width, 2 * density / mean_length) + _SPARE_SPANS
     slots = tf.range(most)[tf.newaxis]
 
     # Spans are drawn until they cover the noise, and the last is cut to fit.
-    ends = tf.cumsum(_poisson(draws.draw(keys, slots, stream=0), mean_length), axis=1)
+    sizes = _poisson(draws.draw(keys, slots, stream=0), mean_length)
+    ends = tf.cumsum(compilation.once(sizes), axis=1)
     count = tf.minimum(rows.count(rows.previous(ends, 0) < noise), length - noise + 1)
     ends = tf.where(slots < count - 1, ends, noise)
     # Rotating them keeps that shorter one from always being a row's last.
-    cycle = tf.maximum(count, 1)
-    turned = (slots + draws.below(draws.draw(keys, 0, stream=3), cycle)) % cycle
-    sizes = ends - rows.previous(ends, 0)
-    sizes = rows.take(rows.as_ragged(sizes), tf.where(slots < count, turned, -1), 0)
+    turn = draws.below(draws.draw(keys, 0, stream=3), tf.maximum(count, 1))
+    wraps = slots + turn >= count
+    turned = rows.take(ends, slots + turn - tf.where(wraps, count, 0), 0)
+    ends = turned + tf.where(wraps, noise, 0) - rows.take(ends, turn - 1, 0)
+    ends = compilation.once(ends)
+    empty = tf.equal(ends, rows.previous(ends, 0))
 
     gap = spans.gaps(keys, length - noise, count, width, most)
-    start, stop = spans.place(eligible, gap, tf.cumsum(sizes, axis=1))
+    start, stop = spans.place(eligible, gap, ends)
     after_last = rows.count(padding.outside_run(~eligible, "right"))
     column = tf.where(start < 0, after_last, start)
-    column = tf.where((gap >= 0) & tf.equal(sizes, 0), column, -1)
-    return rows.within(start, stop, width), rows.scatter(
-        tf.ones_like(column), column, width + 1
-    ) > 0
+    return rows.within(start, stop, width), tf.where((gap >= 0) & empty, column, -1)
 
 
 def _poisson(bits: tf.Tensor, mean: float) -> tf.Tensor:
@@ -58,16 +58,16 @@ def with_insertions(kept: tf.Tensor, inserted: tf.Tensor, side: str) -> tuple[tf
     which the row has no room is left out.
 
     kept      1 0 0 1        old column  0 0 3 -1
-    inserted  0 1 0 0 0      is new      0 1 0  0
+    inserted  1              is new      0 1 0  0
     """
-    height, width = rows.size(kept, 0), rows.size(kept, 1)
-    inserted &= rows.count_so_far(inserted) <= width - rows.count(kept)
-    kept = tf.pad(kept, [[0, 0], [0, 1]])
-    cells = tf.reshape(tf.stack([inserted, kept], axis=2), [height, 2 * width + 2])
-    cell = spans.close_up(cells, width, side)
-    is_new = (cell >= 0) & tf.equal(cell % 2, 0)
-    follows = rows.previous(cell >= 0, False)
-    return cell // 2 - tf.cast(is_new & follows, tf.int32), is_new
+    width = rows.size(kept, 1)
+    added = tf.minimum(rows.count(inserted >= 0), width - rows.count(kept))
+    flags = rows.scatter(tf.ones_like(inserted), tf.where(inserted < width, inserted, -1), width)
+    before = tf.minimum(rows.count_so_far(flags > 0), added)
+    new = compaction.with_room(kept, before, added, width, side)
+    first = tf.reduce_min(tf.where(kept, rows.columns(kept), width), axis=1, keepdims=True)
+    neighbour = tf.where(new.place > 0, rows.previous(new.source, -1), first)
+    return compilation.once(tf.where(new.is_new, neighbour, new.source)), new.is_new
 
 
 def shuffle_sentences(keys: draws.RowKeys, movable: tf.Tensor, stops: tf.Tensor) -> tf.Tensor:

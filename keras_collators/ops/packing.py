@@ -110,13 +110,7 @@ class Grid:
 
     def _count_from(self, firsts: tf.Tensor) -> tf.Tensor:
         """In the cells of each run, rising numbers that begin with its own of `firsts`."""
-        if compilation.in_xla():
-            run, place = rows.locate(
-                rows.running_total(self._runs.length), self._height * self._width
-            )
-            numbers = tf.gather(firsts, run) + place
-        else:
-            numbers = tf.ragged.range(firsts, firsts + self._runs.length).values
+        numbers = rows.ranges(firsts, self._runs.length, self._height * self._width)
         return tf.reshape(numbers, [self._height, self._width])
 
 

@@ -1,11 +1,11 @@
 """Rows made of several stretches of tokens."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_collators.ops.padding import Layout
+from keras_collators.ops import rows
 
 
 class Stretch(NamedTuple):
@@ -39,13 +39,12 @@ def longest_first(
     return first, tf.minimum(second, budget - first)
 
 
-def join(stretches: Sequence[Stretch], layout: Layout, width: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """Lays stretches end to end: each column's flat index, and its stretch (-1 at padding)."""
-    place = layout.places(tf.add_n([stretch.length for stretch in stretches]), width)
-    index, number = tf.zeros_like(place), tf.fill(tf.shape(place), -1)
-    for current, stretch in enumerate(stretches):
-        reached = place >= 0
-        index = tf.where(reached, stretch.start[:, tf.newaxis] + place, index)
-        number = tf.where(reached, current, number)
-        place -= stretch.length[:, tf.newaxis]
-    return index, number
+def join(stretches: Sequence[Stretch], most: rows.Size) -> tf.RaggedTensor:
+    """Lays each row's stretches end to end, as flat indexes. There are at `most` so many."""
+    starts, lengths = (
+        tf.reshape(tf.stack(part, axis=1), [-1]) for part in zip(*stretches, strict=True)
+    )
+    splits = rows.running_total(tf.add_n([stretch.length for stretch in stretches]))
+    return tf.RaggedTensor.from_row_splits(
+        rows.ranges(starts, lengths, most), splits, validate=False
+    )

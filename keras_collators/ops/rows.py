@@ -14,8 +14,13 @@ from keras_collators.ops import compilation
 
 Feature: TypeAlias = tf.Tensor | tf.RaggedTensor
 Rows = dict[str, tf.RaggedTensor]
+# A length: a Python int where it is static.
+Size: TypeAlias = int | tf.Tensor
 
-_BITS = (1 << np.arange(32)).astype(np.uint32)
+# Flags are counted in words of so many bits.
+BLOCK = 32
+_BITS = (1 << np.arange(BLOCK)).astype(np.uint32)
+_HIGHER_BITS = -(_BITS * 2)
 
 
 def size(tensor: tf.Tensor, axis: int) -> Any:
@@ -52,14 +57,18 @@ def running_total(counts: tf.Tensor) -> tf.Tensor:
     return tf.pad(tf.cumsum(tf.cast(counts, tf.int32)), [[1, 0]])
 
 
+def flat(tensor: tf.Tensor) -> tf.Tensor:
+    """The cells of dense rows, in one list."""
+    trailing = [size(tensor, axis) for axis in range(2, tensor.shape.rank)]
+    return tf.reshape(tensor, [size(tensor, 0) * size(tensor, 1), *trailing])
+
+
 def as_ragged(tensor: Any) -> tf.RaggedTensor:
     """Dense rows as ragged ones, with every cell."""
     if isinstance(tensor, tf.RaggedTensor):
         return tensor
-    height, width = size(tensor, 0), size(tensor, 1)
-    trailing = [size(tensor, axis) for axis in range(2, tensor.shape.rank)]
-    values = tf.reshape(tensor, [height * width, *trailing])
-    return tf.RaggedTensor.from_row_splits(values, tf.range(height + 1) * width, validate=False)
+    row_splits = tf.range(size(tensor, 0) + 1) * size(tensor, 1)
+    return tf.RaggedTensor.from_row_splits(flat(tensor), row_splits, validate=False)
 
 
 def in_form_of(like: Any, values: tf.Tensor) -> Any:
@@ -92,6 +101,18 @@ def locate(row_splits: tf.Tensor, total: Any) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.cast(tf.bitwise.right_shift(both, 32), tf.int32), tf.cast(both, tf.int32)
 
 
+def ranges(starts: tf.Tensor, counts: tf.Tensor, most: Size) -> tf.Tensor:
+    """So many rising numbers from each start, in one list. XLA adds unused ones up to `most`.
+
+    starts  7 0 3
+    counts  2 0 3    result  7 8 3 4 5
+    """
+    if compilation.in_xla():
+        run, place = locate(running_total(counts), most)
+        return tf.gather(tf.pad(starts, [[0, 1]]), run) + place
+    return tf.raw_ops.RaggedRange(starts=starts, limits=starts + counts, deltas=1).rt_dense_values
+
+
 def gather(values: tf.Tensor, index: tf.Tensor, valid: tf.Tensor, fill: Any) -> tf.Tensor:
     """`values[index]` where `valid`, and `fill` elsewhere."""
     filler = tf.fill(tf.concat([[1], tf.shape(values)[1:]], 0), tf.constant(fill, values.dtype))
@@ -99,17 +120,26 @@ def gather(values: tf.Tensor, index: tf.Tensor, valid: tf.Tensor, fill: Any) -> 
     return tf.gather(extended, tf.where(valid, index, size(values, 0)))
 
 
-def take(rows: tf.RaggedTensor, place: tf.Tensor, fill: Any) -> tf.Tensor:
+def take(rows: Feature, place: tf.Tensor, fill: Any) -> tf.Tensor:
     """The values at `place[row, column]` of each row, and `fill` for a place outside it."""
-    valid = (place >= 0) & (place < lengths(rows)[:, tf.newaxis])
-    return gather(rows.values, splits(rows)[:-1, tf.newaxis] + place, valid, fill)
+    if isinstance(rows, tf.RaggedTensor):
+        valid = (place >= 0) & (place < lengths(rows)[:, tf.newaxis])
+        return gather(rows.values, splits(rows)[:-1, tf.newaxis] + place, valid, fill)
+    width, values = size(rows, 1), flat(rows)
+    index = tf.range(size(rows, 0))[:, tf.newaxis] * width + place
+    valid = (place >= 0) & (place < width)
+    if compilation.in_xla() and rows.shape[1] and rows.shape.rank == 2:
+        # XLA clamps an index. This spares it a branch for each cell.
+        return tf.where(valid, tf.gather(values, index), tf.constant(fill, values.dtype))
+    return gather(values, index, valid, fill)
 
 
 def scatter(values: tf.Tensor, column: tf.Tensor, width: Any) -> tf.Tensor:
     """Rows of `width` zeros, with each value added at its `column` unless that is negative."""
     height = size(values, 0)
     cell = tf.where(column < 0, -1, tf.range(height)[:, tf.newaxis] * width + column)
-    return tf.reshape(tf.math.unsorted_segment_sum(values, cell, height * width), [height, width])
+    sums = tf.math.unsorted_segment_sum(values, compilation.once(cell), height * width)
+    return tf.reshape(sums, [height, width])
 
 
 def look_up(rows: tf.RaggedTensor, row: tf.Tensor, place: tf.Tensor, fill: Any) -> tf.Tensor:
@@ -159,6 +189,9 @@ def previous(tensor: tf.Tensor, fill: Any) -> tf.Tensor:
 
 def count(flags: tf.Tensor) -> tf.Tensor:
     """How many flags each row has set, as a column."""
+    if compilation.in_xla():
+        # XLA sums no more than 32 values as it computes them, and `count_so_far` shares the words.
+        return tf.reduce_sum(_set_bits(_words(flags)), axis=1, keepdims=True)
     return tf.reduce_sum(tf.cast(flags, tf.int32), axis=1, keepdims=True)
 
 
@@ -167,13 +200,20 @@ def count_so_far(flags: tf.Tensor) -> tf.Tensor:
 
     Counting the bits of packed words is two to four times as fast as `tf.cumsum` on a CPU.
     """
-    height, width = size(flags, 0), size(flags, 1)
-    word_count = (width + 31) // 32
-    flags = tf.pad(flags, [[0, 0], [0, word_count * 32 - width]])
-    bits = tf.cast(tf.reshape(flags, [height, word_count, 32]), tf.uint32) * _BITS
-    words = tf.reduce_sum(bits, axis=2, keepdims=True)
-    counts = tf.cumsum(_set_bits(words), axis=1, exclusive=True) + _set_bits(words * _BITS[::-1])
-    return tf.reshape(compilation.once(counts), [height, word_count * 32])[:, :width]
+    words = _words(flags)
+    later = _set_bits(tf.bitwise.bitwise_and(words[..., tf.newaxis], _HIGHER_BITS))
+    counts = tf.cumsum(_set_bits(words), axis=1)[..., tf.newaxis] - later
+    counts = tf.reshape(compilation.once(counts), [size(words, 0), size(words, 1) * BLOCK])
+    return counts[:, : size(flags, 1)]
+
+
+def in_blocks(tensor: tf.Tensor, fill: Any) -> tf.Tensor:
+    """Rows as `[height, blocks, BLOCK]`, with `fill` at the end of the last block."""
+    height, width = size(tensor, 0), size(tensor, 1)
+    blocks = (width + BLOCK - 1) // BLOCK
+    filler = tf.constant(fill, tensor.dtype)
+    padded = tf.pad(tensor, [[0, 0], [0, blocks * BLOCK - width]], constant_values=filler)
+    return tf.reshape(padded, [height, blocks, BLOCK])
 
 
 def within(starts: tf.Tensor, stops: tf.Tensor, width: Any) -> tf.Tensor:
@@ -181,6 +221,12 @@ def within(starts: tf.Tensor, stops: tf.Tensor, width: Any) -> tf.Tensor:
     edges = tf.concat([starts, stops], axis=1)
     switches = scatter(tf.ones_like(edges), tf.where(edges < width, edges, -1), width)
     return _is_odd(count_so_far(_is_odd(switches)))
+
+
+def _words(flags: tf.Tensor) -> tf.Tensor:
+    """Each block of flags as the bits of one word, the first flag lowest."""
+    bits = tf.cast(in_blocks(flags, False), tf.uint32) * _BITS
+    return tf.reduce_sum(bits, axis=2)
 
 
 def _is_odd(counts: tf.Tensor) -> tf.Tensor:

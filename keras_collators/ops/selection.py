@@ -1,12 +1,13 @@
 """Which tokens become targets."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_collators.ops import draws, rows, vocabulary
+
+_HIGHEST = np.uint32(2**32 - 1)
 
 
 def ordinary_tokens(batch: Mapping[str, tf.Tensor], special_ids: Sequence[int]) -> tf.Tensor:
@@ -30,24 +31,36 @@ def pick(
     if at_least:
         picked |= lowest(bits, eligible, at_least)
     if at_most is not None:
-        picked &= bits < _nth_lowest(bits, picked, at_most + 1)
+        picked &= bits < _threshold(bits, picked, at_most)[0]
     return picked
 
 
-def lowest(bits: tf.Tensor, eligible: tf.Tensor, count: Any) -> tf.Tensor:
+def lowest(bits: tf.Tensor, eligible: tf.Tensor, count: tf.Tensor | int) -> tf.Tensor:
     """Marks each row's `count` lowest eligible draws, and any that tie with them."""
-    return eligible & (bits <= _nth_lowest(bits, eligible, count)) & (count > 0)
+    threshold, tied = _threshold(bits, eligible, count)
+    return eligible & ((bits < threshold) | (tied & tf.equal(bits, threshold)))
 
 
-def _nth_lowest(bits: tf.Tensor, eligible: tf.Tensor, n: Any) -> tf.Tensor:
-    """Each row's n-th lowest draw, found bit by bit: far cheaper than a sort."""
-    candidates = tf.where(eligible, bits, np.uint32(2**32 - 1))
+def _threshold(
+    bits: tf.Tensor, eligible: tf.Tensor, count: tf.Tensor | int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """For each row a value with `count` draws below it, and whether a tie there leaves fewer.
 
-    def try_bit(bit: tf.Tensor, found: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    It is found from the highest bit down, which is far cheaper than a sort. Distinct draws part
+    after about half of the bits.
+    """
+    candidates = rows.in_blocks(tf.where(eligible, bits, _HIGHEST), _HIGHEST)
+    wanted = tf.minimum(rows.count(eligible), count)[..., tf.newaxis]
+
+    def try_bit(bit: tf.Tensor, found: tf.Tensor, below: tf.Tensor) -> list[tf.Tensor]:
         raised = found + bit
-        fits = rows.count(candidates < raised) < n
-        found = tf.ensure_shape(tf.where(fits, raised, found), found.shape)
-        return tf.bitwise.right_shift(bit, 1), found
+        now_below = tf.reduce_sum(tf.cast(candidates < raised, tf.int32), [1, 2], keepdims=True)
+        fits = tf.ensure_shape(now_below <= wanted, wanted.shape)
+        return [bit // 2, tf.where(fits, raised, found), tf.where(fits, now_below, below)]
 
-    start = (tf.constant(2**31, tf.uint32), tf.zeros([rows.size(bits, 0), 1], tf.uint32))
-    return tf.while_loop(lambda bit, _: bit > 0, try_bit, start)[1]
+    _, found, below = tf.while_loop(
+        lambda bit, _, below: (bit > 0) & tf.reduce_any(below < wanted),
+        try_bit,
+        [tf.constant(2**31, tf.uint32), tf.zeros_like(wanted, tf.uint32), tf.zeros_like(wanted)],
+    )
+    return found[:, 0], (below < wanted)[:, 0]

@@ -12,7 +12,7 @@ import transformers
 
 import keras_collators as kc
 from benchmarks import graph_peers
-from benchmarks.harness import Case, Options, Run
+from benchmarks.harness import Case, Options
 from benchmarks.workload import Example, Shape, Workload, hugging_face_tokenizer, shapes
 
 TRANSFORMERS = "transformers"
@@ -128,8 +128,8 @@ def masked_lm(bench: Bench) -> dict[str, Any]:
             **{name: work.mapped(collate, slow=True) for name, collate in in_graph.items()},
         },
         "floor": work.mapped(graph_peers.floor(shape, "input_ids", "input_ids")),
-        "at_least": {TRANSFORMERS: 20, "KerasHub": 6, "tensorflow-text": 6},
-        "at_most_floor": 1.5,
+        "at_least": {TRANSFORMERS: 25, "KerasHub": 6, "tensorflow-text": 6},
+        "at_most_floor": 1.25,
     }
 
 
@@ -238,26 +238,36 @@ def packing(bench: Bench) -> dict[str, Any] | None:
         "ours": work.collated(layer),
         "peers": {"Grain": peer},
         "floor": work.mapped(graph_peers.flat_floor),
+        "at_most_floor": 1.5,
     }
 
 
-def without_peer(work: Workload, layer: Any, floor: Any) -> dict[str, Run | dict[str, Run]]:
+def without_peer(
+    work: Workload, layer: Any, floor: graph_peers.Collate, at_most_floor: float | None = None
+) -> dict[str, Any]:
     """None of the peers has this objective without PyTorch."""
-    return {"ours": work.collated(layer), "peers": {}, "floor": work.mapped(floor)}
+    return {
+        "ours": work.collated(layer),
+        "peers": {},
+        "floor": work.mapped(floor),
+        "at_most_floor": at_most_floor,
+    }
+
+
+def denoiser(bench: Bench, kind: type, **options: Any) -> dict[str, Any]:
+    floor = graph_peers.floor(bench.shape, "input_ids", "input_ids")
+    return without_peer(bench.workload(), bench.layer(kind, **options), floor, 3)
 
 
 def sentence_order(bench: Bench) -> dict[str, Any]:
     half = bench.shape.width // 2
     work = bench.workload(lambda a, b: {"first_ids": a[1:-1][:half], "second_ids": b[1:-1][:half]})
     floor = graph_peers.floor(bench.shape, "first_ids", "second_ids")
-    return without_peer(work, bench.layer(kc.SentenceOrderCollator), floor)
+    return without_peer(work, bench.layer(kc.SentenceOrderCollator), floor, 1.5)
 
 
 def span_corruption(bench: Bench) -> dict[str, Any]:
-    layer = bench.layer(kc.SpanCorruptionCollator, sentinel_start_id=bench.spec.vocab_size - 1)
-    return without_peer(
-        bench.workload(), layer, graph_peers.floor(bench.shape, "input_ids", "input_ids")
-    )
+    return denoiser(bench, kc.SpanCorruptionCollator, sentinel_start_id=bench.spec.vocab_size - 1)
 
 
 def preference(bench: Bench) -> dict[str, Any]:
@@ -267,7 +277,7 @@ def preference(bench: Bench) -> dict[str, Any]:
         cost=2,
     )
     floor = graph_peers.floor(bench.shape, *["chosen_ids", "rejected_ids"] * 3, masks=2)
-    return without_peer(work, bench.layer(kc.PreferenceCollator), floor)
+    return without_peer(work, bench.layer(kc.PreferenceCollator), floor, 1.5)
 
 
 def strip_tokens(bench: Bench) -> dict[str, Any] | None:

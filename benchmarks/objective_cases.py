@@ -9,31 +9,26 @@ import tensorflow as tf
 import keras_collators as kc
 from benchmarks import graph_peers
 from benchmarks.harness import Case, Options, flow
-from benchmarks.layer_cases import Bench, without_peer
+from benchmarks.layer_cases import Bench, denoiser, without_peer
 from benchmarks.workload import Example, Shape, Workload, hugging_face_tokenizer
 
 _BATCHES = 100
 _CLASSES = 9
 
 
-def _denoiser(bench: Bench, kind: type, **options: Any) -> dict[str, Any]:
-    floor = graph_peers.floor(bench.shape, "input_ids", "input_ids")
-    return without_peer(bench.workload(cost=4), bench.layer(kind, **options), floor)
-
-
 def prefix_lm(bench: Bench) -> dict[str, Any]:
-    return _denoiser(bench, kc.PrefixLMCollator)
+    return denoiser(bench, kc.PrefixLMCollator)
 
 
 def denoisers(bench: Bench) -> dict[str, Any]:
     options = {"mode_token_ids": {"R": 1, "S": 2, "X": 3}}
     last = bench.spec.vocab_size - 1
-    return _denoiser(bench, kc.MixtureOfDenoisersCollator, sentinel_start_id=last, **options)
+    return denoiser(bench, kc.MixtureOfDenoisersCollator, sentinel_start_id=last, **options)
 
 
 def infilling(bench: Bench) -> dict[str, Any]:
     stop = bench.tokenizer.convert_tokens_to_ids(".")
-    return _denoiser(bench, kc.TextInfillingCollator, sentence_end_ids=[stop])
+    return denoiser(bench, kc.TextInfillingCollator, sentence_end_ids=[stop])
 
 
 def _with_answers(batch: dict[str, Any]) -> dict[str, Any]:

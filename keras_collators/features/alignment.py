@@ -1,7 +1,5 @@
 """Gives a per-token feature the form of the ids, and checks that it has their lengths."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from keras_collators.ops import checks, compilation, rows
@@ -14,7 +12,7 @@ def same_rows(first: tf.RaggedTensor, second: tf.RaggedTensor) -> tf.Tensor:
     return tf.equal(*map(tf.io.serialize_tensor, splits))
 
 
-def beside_ragged(feature: Feature, ids: tf.RaggedTensor, fill: Any, problem: str) -> Feature:
+def beside_ragged(feature: Feature, ids: tf.RaggedTensor, fill: rows.Fill, problem: str) -> Feature:
     feature = rows.as_ragged(feature)
     if feature.row_splits is ids.row_splits:
         return feature
@@ -28,7 +26,7 @@ def beside_ragged(feature: Feature, ids: tf.RaggedTensor, fill: Any, problem: st
 
 
 def ragged_beside_dense(
-    feature: tf.RaggedTensor, inside: tf.Tensor, fill: Any, problem: str
+    feature: tf.RaggedTensor, inside: tf.Tensor, fill: rows.Fill, problem: str
 ) -> tf.Tensor:
     """A row either covers all columns, or only those `inside` the padding."""
     lengths, real_lengths = rows.lengths(feature), rows.count(inside)[:, 0]

@@ -1,7 +1,6 @@
 """A batch whose features know their roles."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import tensorflow as tf
 
@@ -9,7 +8,7 @@ from keras_collators.features import roles, table
 from keras_collators.features.roles import Reading
 from keras_collators.features.structs import Paths
 from keras_collators.features.table import Role
-from keras_collators.ops.rows import Feature
+from keras_collators.ops.rows import Feature, Size
 
 
 class Batch(dict[str, Feature]):
@@ -24,7 +23,7 @@ class Batch(dict[str, Feature]):
     def __init__(self, features: Mapping[str, Feature], readings: Mapping[str, Reading]) -> None:
         super().__init__(features)
         self.readings = dict(readings)
-        self.longest: Any = None
+        self.longest: Size | None = None
         self.paths: Paths = {}
 
     @property

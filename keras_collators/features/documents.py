@@ -31,8 +31,7 @@ def document_ids(batch: Mapping[str, Feature]) -> tf.Tensor | None:
         return tf.reshape(from_lengths(lengths, inside).values, tf.shape(real))
     if "position_ids" in batch and batch["position_ids"].shape.rank == 2:
         positions = tf.where(real, tf.cast(batch["position_ids"], tf.int32), tf.int32.max)
-        starts = tf.equal(positions, tf.reduce_min(positions, axis=1, keepdims=True))
-        return tf.where(real, rows.count_so_far(starts) + 1, 0)
+        return tf.where(real, rows.count_so_far(counts_anew(positions)) + 1, 0)
     return None
 
 
@@ -47,12 +46,17 @@ def are_marked(batch: Mapping[str, Feature]) -> bool:
     )
 
 
-def restarts(position_ids: tf.RaggedTensor) -> tf.Tensor:
-    """Flags the tokens, past the first of their row, at which positions begin anew."""
-    positions = tf.cast(position_ids.values, tf.int32)
-    row, place = rows.locate(rows.splits(position_ids), rows.size(positions, 0))
-    lowest = tf.math.unsorted_segment_min(positions, row, rows.size(position_ids.row_splits, 0))
-    return tf.equal(positions, tf.gather(lowest, row)) & (place > 0)
+def counts_anew(position_ids: Feature) -> tf.Tensor:
+    """Flags the tokens at which positions begin: those with the lowest of their row.
+
+    The flags of ragged rows come in one list.
+    """
+    positions = tf.cast(position_ids, tf.int32)
+    if not isinstance(positions, tf.RaggedTensor):
+        return tf.equal(positions, tf.reduce_min(positions, axis=1, keepdims=True))
+    row, _ = rows.locate(rows.splits(positions), rows.size(positions.values, 0))
+    lowest = tf.math.unsorted_segment_min(positions.values, row, rows.size(positions.row_splits, 0))
+    return tf.equal(positions.values, tf.gather(lowest, row))
 
 
 def recounted(seq_lengths: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:

@@ -3,12 +3,13 @@
 Lengths that match prove nothing. Lengths can only rule a reading out.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import tensorflow as tf
 
 from keras_collators.features import alignment, roles, table
+from keras_collators.features.batch import Batch
 from keras_collators.features.roles import Reading
 from keras_collators.ops import checks, compilation, rows
 from keras_collators.ops.rows import Feature
@@ -38,7 +39,25 @@ def reviewed(
     return reading
 
 
-def refuse_sequences(owner: str, name: str, labels: Feature, ids: Feature) -> None:
+def report(
+    owner: str,
+    batch: Batch,
+    label_key: str | None,
+    declared: Collection[str],
+    warn: Callable[[str], None],
+) -> None:
+    """Warns of each guess. The labels came under the name `label_key`."""
+    labels_declared = label_key in declared or "labels" in declared
+    for name, reading in batch.readings.items():
+        is_label = name in table.LABEL_KEYS
+        own_name = label_key if is_label and label_key else name
+        if reading.guessed:
+            warn(_warning(owner, own_name, reading))
+        elif is_label and reading.role == "example" and not labels_declared:
+            _refuse_sequences(owner, own_name, batch[name], batch["input_ids"])
+
+
+def _refuse_sequences(owner: str, name: str, labels: Feature, ids: Feature) -> None:
     """A graph must take float labels for vectors before it sees that they are none."""
     if isinstance(labels, tf.RaggedTensor) and not compilation.in_xla():
         checks.require(
@@ -48,7 +67,7 @@ def refuse_sequences(owner: str, name: str, labels: Feature, ids: Feature) -> No
         )
 
 
-def warning(owner: str, name: str, reading: Reading) -> str:
+def _warning(owner: str, name: str, reading: Reading) -> str:
     meaning = {"token": "a value for each token", "example": "one value for each example"}
     other = "example" if reading.role == "token" else "token"
     return (

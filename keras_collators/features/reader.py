@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import tensorflow as tf
 
@@ -27,7 +26,7 @@ class Reader:
     owner: str
     declared: Mapping[str, Role]
     expected: Mapping[str, Role]
-    pad_values: Mapping[str, Any]
+    pad_values: Mapping[str, rows.Fill]
     padding_id: int | None
     padding_side: str
 
@@ -88,10 +87,11 @@ class Reader:
             )
         return features[key]
 
-    def fill(self, name: str, feature: Feature) -> Any:
+    def fill(self, name: str, feature: Feature) -> rows.Fill:
         """The value that pads this feature."""
         if name not in self.pad_values:
-            return {tf.string: "", tf.bool: False}.get(feature.dtype, 0)
+            blanks: dict[tf.DType, rows.Fill] = {tf.string: "", tf.bool: False}
+            return blanks.get(feature.dtype, 0)
         value, dtype = self.pad_values[name], feature.dtype
         if dtype.is_integer:
             fits = isinstance(value, int) and dtype.min <= value <= dtype.max

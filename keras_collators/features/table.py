@@ -174,6 +174,13 @@ def is_like_completion_mask(name: str) -> bool:
     return name not in COMPLETION_KEYS and bool(re.fullmatch(rf"({kinds})\w*_masks?", name, re.I))
 
 
+def unread_loss_masks(names: Collection[str]) -> set[str]:
+    """The names that seem meant to limit the loss, in a batch where nothing else does."""
+    if any(name in names for name in ("labels", *COMPLETION_KEYS)):
+        return set()
+    return set(filter(is_like_completion_mask, names))
+
+
 def null_is_padding(name: str) -> bool:
     """Whether None stands for -1, as `tokenizers` marks special tokens. A prefix is allowed."""
     return name.endswith(("word_ids", "sequence_ids"))

@@ -59,6 +59,15 @@ def following(
             _refuse_stale(name, tf.reduce_all(stayed), ids, batch["input_ids"], reader.owner)
 
 
+def refuse_counted(batch: Batch, reader: Reader) -> None:
+    """`chinese_ref` counts tokens from a row's start, and doesn't follow them when they shift."""
+    if "chinese_ref" in batch and "chinese_ref" not in reader.expected:
+        raise ValueError(
+            f"{reader.owner} moves the tokens that `chinese_ref` counts. Mask first, or give "
+            "the batch `word_ids` instead."
+        )
+
+
 def _bound_to_columns(batch: Batch) -> list[str]:
     flat = documents.has_flat_offsets(batch)
     return [

@@ -7,10 +7,9 @@ import keras
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.layers.predictions import PredictionReader
+from keras_collators.layers.predictions import SAMPLES, PredictionReader
 from keras_collators.ops import answers, checks, rows
-
-_SAMPLES = "overflow_to_sample_mapping"
+from keras_collators.ops.rows import Feature
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -54,7 +53,7 @@ class AnswerExtractor(PredictionReader):
         self.group_by = check.instance("group_by", group_by, str | None, "a feature's name")
         self.supports_jit = False
 
-    def call(self, inputs: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+    def call(self, inputs: Mapping[str, Feature]) -> dict[str, tf.Tensor]:
         allowed = self._need(inputs, "context_mask", "QuestionAnsweringCollator")
         offsets, real, starts, ends = (
             self._beside(inputs, name, allowed, rank)
@@ -95,12 +94,12 @@ class AnswerExtractor(PredictionReader):
         }
 
     def _questions(
-        self, batch: Mapping[str, Any], height: Any
-    ) -> tuple[dict[str, tf.Tensor], tf.Tensor, Any]:
+        self, batch: Mapping[str, Feature], height: rows.Size
+    ) -> tuple[dict[str, tf.Tensor], tf.Tensor, rows.Size]:
         """What names the questions, each window's question, and how many there are."""
-        if self.group_by is None and _SAMPLES not in batch:
+        if self.group_by is None and SAMPLES not in batch:
             return {}, tf.range(height), height
-        key = self.group_by or _SAMPLES
+        key = self.group_by or SAMPLES
         names, question = tf.unique(self._need(batch, key, "Tokenizer", rank=1))
         return {key: names}, question, tf.size(names)
 
@@ -110,14 +109,14 @@ class AnswerExtractor(PredictionReader):
 
 
 def _at(values: tf.Tensor, column: tf.Tensor) -> tf.Tensor:
-    return rows.take(rows.as_ragged(values), column[:, tf.newaxis], 0)[:, 0]
+    return rows.take(values, column[:, tf.newaxis], 0)[:, 0]
 
 
 def _one_context(contexts: tf.Tensor, window: tf.Tensor, question: tf.Tensor) -> tf.Tensor:
     context = tf.gather(contexts, window)
     checks.require(
         tf.reduce_all(tf.equal(tf.gather(context, question), contexts)),
-        f"AnswerExtractor got windows of one question with different contexts. `{_SAMPLES}` counts "
+        f"AnswerExtractor got windows of one question with different contexts. `{SAMPLES}` counts "
         "within one call of the Tokenizer: give each question an id, and pass group_by='id'.",
     )
     return context

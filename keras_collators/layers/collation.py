@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import tensorflow as tf
 
@@ -53,7 +52,8 @@ class Collation:
         for name in self.reads:
             reader.need(batch, name)
         self._free_labels(batch)
-        self._review(batch, table.label_key(features))
+        if "input_ids" in batch:
+            self._review(batch, table.label_key(features))
         laid_out = False
         if self.prepare:
             with tracking.following(batch, reader, self.moves_tokens, self.writes):
@@ -88,33 +88,14 @@ class Collation:
             batch.rename("labels", "label")
 
     def _review(self, batch: Batch, label_key: str | None) -> None:
-        """Warns of each guess that matters, and refuses what this layer would make stale."""
-        reader, layout, ids = self.padder.reader, self.padder.layout, batch.get("input_ids")
-        if ids is None:
-            return
-        pads_left = isinstance(ids, tf.RaggedTensor) and layout.padding_side == "left"
-        plain = not (
-            layout.max_length or layout.pad_to_multiple_of or layout.padding_side == "left"
-        )
-        if self.moves_tokens or pads_left or (self.padder.rearranges and not plain):
-            declared = {label_key, "labels"} & reader.declared.keys()
-            for name, reading in batch.readings.items():
-                own_name = label_key if name in table.LABEL_KEYS else name
-                if reading.guessed:
-                    self.warn(guesses.warning(reader.owner, own_name or name, reading))
-                elif name in table.LABEL_KEYS and reading.role == "example" and not declared:
-                    guesses.refuse_sequences(reader.owner, own_name or name, batch[name], ids)
-        shifts = self.moves_tokens or (layout.max_length and layout.truncation_side == "left")
-        if shifts and "chinese_ref" in batch and "chinese_ref" not in reader.expected:
-            raise ValueError(
-                f"{reader.owner} moves the tokens that `chinese_ref` counts. Mask first, or give "
-                "the batch `word_ids` instead."
-            )
-        limited = {"labels", *table.COMPLETION_KEYS} & batch.keys()
-        if self.next_token_labels is not False and not limited:
-            for name in filter(
-                table.is_like_completion_mask, batch.keys() - reader.declared.keys()
-            ):
+        """Says what this layer may get wrong in the batch, before it changes anything."""
+        reader, layout = self.padder.reader, self.padder.layout
+        if self.moves_tokens or self.padder.changes_columns(batch["input_ids"]):
+            guesses.report(reader.owner, batch, label_key, reader.declared, self.warn)
+        if self.moves_tokens or layout.cuts_left:
+            tracking.refuse_counted(batch, reader)
+        if self.next_token_labels is not False:
+            for name in table.unread_loss_masks(batch.keys()) - reader.declared.keys():
                 self.warn(
                     f"{reader.owner} does not read `{name}`, and trains on every token. To keep "
                     "the prompt out of the loss, call it `completion_mask`, with 1 at the answer."
@@ -190,7 +171,7 @@ class Collation:
                 batch["labels"] = labels.only(
                     real, batch["labels"], reader.fill("labels", batch["labels"])
                 )
-        outputs: dict[str, Any] = {
+        outputs: dict[str, Feature | None] = {
             **batch,
             **(self.transform(batch, seed) if self.transform else {}),
         }
@@ -205,9 +186,8 @@ class Collation:
         """Where to count from, if positions are wanted or a cut has made a layer's own stale."""
         if "position_ids" not in batch:
             return self.position_ids_start if self.return_position_ids else None
-        layout = self.padder.layout
-        cuts_left = layout.max_length and layout.truncation_side == "left" and not self.moves_tokens
-        return batch.readings["position_ids"].counts_from if cuts_left else None
+        stale = self.padder.layout.cuts_left and not self.moves_tokens
+        return batch.readings["position_ids"].counts_from if stale else None
 
     def _written(self, batch: Batch) -> dict[str, Reading]:
         written = {name: Reading(role) for name, role in self.writes.items()}

@@ -17,6 +17,8 @@ from keras_collators.layers.collation import Collation, Hook, Outputs, warn_once
 from keras_collators.layers.padder import Padder
 from keras_collators.ops import compilation
 from keras_collators.ops.padding import Layout
+from keras_collators.ops.rows import Fill
+from keras_collators.ops.seeds import Seed
 from keras_collators.tokenizers.spec import TokenizerSpec
 
 _HOOKS = ("prepare", "transform")
@@ -124,7 +126,9 @@ class Collator(TensorLayer):
         """
         return {}
 
-    def call(self, inputs: Any, training: bool | None = None, seed: Any = None) -> dict[str, Any]:
+    def call(
+        self, inputs: Any, training: bool | None = None, seed: Seed | None = None
+    ) -> dict[str, Any]:
         features, paths = structs.flatten(inputs)
         collation = self._collation(self._padder(paths), paths)
         seed = self._seed_for_call(training, seed)
@@ -154,7 +158,7 @@ class Collator(TensorLayer):
             self.supports_jit = True
         return super().compute_output_spec(inputs, **kwargs)
 
-    def pad_value(self, key: str) -> int | float | str:
+    def pad_value(self, key: str) -> Fill:
         """The value that this layer pads the feature `key` with."""
         return self._padder().reader.pad_values.get(key, 0)
 
@@ -187,7 +191,7 @@ class Collator(TensorLayer):
     def _bound(self, hook: Callable[..., Outputs], padded: bool) -> Hook:
         return lambda batch, seed: hook(batch)
 
-    def _seed_for_call(self, training: bool | None, seed: Any) -> tf.Tensor | None:
+    def _seed_for_call(self, training: bool | None, seed: Seed | None) -> tf.Tensor | None:
         return None
 
     @property
@@ -201,7 +205,7 @@ class Collator(TensorLayer):
         layout, pad_id = self._layout, self.spec.pad_token_id
         pad_values = structs.inherit(self.pad_values, paths or {})
         padded: dict[str, Role] = {name: "token" for name in pad_values if name not in table.KEYS}
-        fills: dict[str, Any] = {**table.pad_values(pad_id or 0), **pad_values}
+        fills: dict[str, Fill] = {**table.pad_values(pad_id or 0), **pad_values}
         if "labels" not in pad_values:
             fills["labels"] = getattr(self, "label_pad_token_id", fills["labels"])
         reader = Reader(

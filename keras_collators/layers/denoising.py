@@ -1,7 +1,7 @@
 """What the collators share that move tokens from an encoder's input to a decoder's labels."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import tensorflow as tf
 
@@ -48,7 +48,9 @@ class Denoiser(RandomCollator):
     def _eligible(self, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
         return selection.ordinary_tokens(batch, self.spec.special_token_ids)
 
-    def _replaced(self, tokens: Mapping[str, tf.Tensor], flags: tf.Tensor, ids: Any) -> Tensors:
+    def _replaced(
+        self, tokens: Mapping[str, tf.Tensor], flags: tf.Tensor, ids: int | tf.Tensor
+    ) -> Tensors:
         """The features with new `ids` at the `flags`. No position points at those."""
         old = tokens["input_ids"]
         marked = {**tokens, "input_ids": tf.where(flags, tf.cast(ids, old.dtype), old)}

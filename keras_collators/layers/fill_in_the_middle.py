@@ -10,6 +10,7 @@ from keras_collators.base_layer import TensorLayer
 from keras_collators.ops import middles, seeds
 from keras_collators.ops.draws import Draws
 from keras_collators.ops.rows import Feature
+from keras_collators.ops.seeds import Seed
 from keras_collators.tokenizers import inputs as text_inputs
 from keras_collators.tokenizers import token_names
 from keras_collators.tokenizers.adoption import to_tokenizer
@@ -92,7 +93,7 @@ class FillInTheMiddle(TensorLayer):
         return text_inputs.to_tensors(inputs)
 
     def call(
-        self, inputs: Any, training: bool | None = None, seed: Any = None
+        self, inputs: Any, training: bool | None = None, seed: Seed | None = None
     ) -> dict[str, Feature]:
         others = dict(inputs) if isinstance(inputs, dict) else {"text": inputs}
         given = others.pop("text")

@@ -172,8 +172,7 @@ class FlatteningCollator(Collator):
         elif "document_ids" in ragged:
             starts = flattening.document_starts(ragged["document_ids"])
         elif positions and positions.counts_from is None and "position_ids" in ragged:
-            starts = rows.flagged(rows.splits(ids), rows.size(ids.values, 0))
-            starts |= documents.restarts(ragged["position_ids"])
+            starts = rows.firsts(ids) | documents.counts_anew(ragged["position_ids"])
         else:
             self._refuse_overflow("max_documents", rows.size(ids.row_splits, 0) - 1)
             offsets = rows.splits(ids)
@@ -183,7 +182,7 @@ class FlatteningCollator(Collator):
         most = rows.size(starts, 0) if compilation.in_xla() else numbers[-1]
         return flattening.offsets(numbers, total, self.max_documents or most)
 
-    def _refuse_overflow(self, name: str, count: Any) -> None:
+    def _refuse_overflow(self, name: str, count: rows.Size) -> None:
         if limit := getattr(self, name):
             message = (
                 f"FlatteningCollator has {name}={limit}, and this batch has {{}}. "

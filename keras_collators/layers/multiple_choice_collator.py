@@ -13,6 +13,7 @@ from keras_collators.features.roles import Reading
 from keras_collators.layers.collator import Collator
 from keras_collators.ops import checks, padding, rows
 from keras_collators.ops.rows import Feature
+from keras_collators.ops.seeds import Seed
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -40,7 +41,9 @@ class MultipleChoiceCollator(Collator):
         self.num_choices = Arguments(self).optional("num_choices", num_choices)
         self.supports_jit &= self.num_choices is not None
 
-    def call(self, inputs: Any, training: bool | None = None, seed: Any = None) -> dict[str, Any]:
+    def call(
+        self, inputs: Any, training: bool | None = None, seed: Seed | None = None
+    ) -> dict[str, Any]:
         """Pads each choice as a row of its own, and then groups the rows again."""
         features, paths = structs.flatten(inputs)
         reader = self._padder(paths).reader
@@ -89,7 +92,7 @@ class MultipleChoiceCollator(Collator):
         with tf.control_dependencies(checks.require(same, message, found, expected)):
             return feature.with_values(tf.identity(feature.values))
 
-    def _choice_count(self, counts: tf.Tensor, static: int | None) -> Any:
+    def _choice_count(self, counts: tf.Tensor, static: int | None) -> rows.Size:
         most = rows.largest(counts) if static is None else static
         count = self.num_choices or most
         if self.num_choices:

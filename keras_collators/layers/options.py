@@ -9,9 +9,10 @@ import keras
 
 from keras_collators.features import table
 from keras_collators.features.table import Role
+from keras_collators.ops.rows import Fill
 
 KERAS_OPTIONS = ("name", "dtype", "trainable", "autocast")
-PadValues = Mapping[str, int | float | str]
+PadValues = Mapping[str, Fill]
 
 
 def names(cls: type) -> list[str]:
@@ -58,11 +59,10 @@ def refuse_unknown(cls: type, options: Mapping[str, Any]) -> None:
         raise ValueError(f"{cls.__name__} has no option `{name}`. {hint}")
 
 
-def checked_pad_values(owner: str, pad_values: PadValues | None) -> dict[str, int | float | str]:
+def checked_pad_values(owner: str, pad_values: PadValues | None) -> dict[str, Fill]:
     pad_values = {} if pad_values is None else pad_values
     if not isinstance(pad_values, Mapping) or not all(
-        isinstance(key, str) and isinstance(value, int | float | str)
-        for key, value in pad_values.items()
+        isinstance(key, str) and isinstance(value, Fill) for key, value in pad_values.items()
     ):
         raise TypeError(
             f"{owner}: `pad_values` maps feature names to a number or a string, "

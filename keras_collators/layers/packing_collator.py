@@ -151,7 +151,8 @@ class PackingCollator(Collator):
             marks = [name for name in documents.PACKED_KEYS[::-1] if name in batch]
             raise ValueError(packed.format(f"`{marks[0]}`"))
         if "position_ids" in batch and batch.readings["position_ids"].counts_from is None:
-            restart = tf.reduce_any(documents.restarts(batch["position_ids"]))
+            positions = batch["position_ids"]
+            restart = tf.reduce_any(documents.counts_anew(positions) & ~rows.firsts(positions))
             checks.require(~restart, packed.format("`position_ids` that restart"))
         for name in batch.having("position"):
             raise ValueError(
@@ -207,7 +208,7 @@ class PackingCollator(Collator):
         self._padder().refuse_cuts(rows.lengths(ragged["input_ids"]))
         return ragged
 
-    def _check_count(self, count: Any) -> list[tf.Operation]:
+    def _check_count(self, count: rows.Size) -> list[tf.Operation]:
         if self.strategy == "wrap":
             return []
         message = (

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import tensorflow as tf
 
@@ -29,7 +28,7 @@ class Padder:
     has_pad_token: bool
 
     def pad(
-        self, tokens: Mapping[str, Feature], longest: Any = None
+        self, tokens: Mapping[str, Feature], longest: rows.Size | None = None
     ) -> tuple[Tensors, tf.Tensor | None]:
         """Dense features, and the row lengths before cutting unless they came padded."""
         ids = tokens["input_ids"]
@@ -43,7 +42,14 @@ class Padder:
             for name, feature in ragged.items()
         }, lengths
 
-    def width(self, lengths: tf.Tensor, longest: Any) -> Any:
+    def changes_columns(self, ids: Feature) -> bool:
+        """Whether it may do more to these rows than pad them on the right to the longest."""
+        layout = self.layout
+        pads = self.rearranges or isinstance(ids, tf.RaggedTensor)
+        resizes = bool(layout.max_length or layout.pad_to_multiple_of)
+        return pads and (resizes or layout.padding_side == "left")
+
+    def width(self, lengths: tf.Tensor, longest: rows.Size) -> rows.Size:
         """The width for rows of these lengths, if they may be cut and padded to it."""
         layout, owner = self.layout, self.reader.owner
         width = layout.width(longest)

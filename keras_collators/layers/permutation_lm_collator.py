@@ -80,7 +80,7 @@ class PermutationLMCollator(RandomCollator):
         with tf.control_dependencies(self._check_size(height, self._layout.width(batch.longest))):
             return {"input_ids": ids.with_values(tf.identity(ids.values))}
 
-    def _check_size(self, height: Any, width: Any) -> list[tf.Operation]:
+    def _check_size(self, height: rows.Size, width: rows.Size) -> list[tf.Operation]:
         if not (isinstance(height, int) and isinstance(width, int)):
             height, width = tf.cast(height, tf.int64), tf.cast(width, tf.int64)
         size = height * width * width * _BYTES_PER_PAIR

@@ -8,12 +8,16 @@ import tensorflow as tf
 from keras_collators.base_layer import TensorLayer
 from keras_collators.features import conversion
 from keras_collators.ops import checks
+from keras_collators.ops.rows import Feature
+
+# Which example each window is of.
+SAMPLES = "overflow_to_sample_mapping"
 
 
 class PredictionReader(TensorLayer):
     """Takes a padded batch with the logits added."""
 
-    def _to_tensors(self, inputs: Any) -> dict[str, Any]:
+    def _to_tensors(self, inputs: Any) -> dict[str, Feature]:
         if not isinstance(inputs, Mapping):
             raise TypeError(
                 f"{type(self).__name__} takes a collator's batch with the logits added, as one "
@@ -21,7 +25,9 @@ class PredictionReader(TensorLayer):
             )
         return conversion.to_batch(inputs, ragged_rank=0)
 
-    def _need(self, batch: Mapping[str, Any], name: str, maker: str, rank: int = 2) -> tf.Tensor:
+    def _need(
+        self, batch: Mapping[str, Feature], name: str, maker: str, rank: int = 2
+    ) -> tf.Tensor:
         owner = type(self).__name__
         if name not in batch:
             raise ValueError(
@@ -37,7 +43,9 @@ class PredictionReader(TensorLayer):
             raise ValueError(f"{owner}: `{name}` needs {rank} axes, and has shape {feature.shape}.")
         return feature
 
-    def _beside(self, batch: Mapping[str, Any], name: str, like: tf.Tensor, rank: int) -> tf.Tensor:
+    def _beside(
+        self, batch: Mapping[str, Feature], name: str, like: tf.Tensor, rank: int
+    ) -> tf.Tensor:
         """A feature with a value for each cell of `like`."""
         feature = self._need(batch, name, "model" if "logits" in name else "collator", rank)
         found, expected = tf.shape(feature)[:2], tf.shape(like)

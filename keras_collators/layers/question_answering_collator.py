@@ -156,7 +156,7 @@ def _first(batch: Batch, name: str, none: int | str) -> tf.Tensor:
         )
     feature = feature if is_text else tf.cast(feature, tf.int32)
     if feature.shape.rank == 2:
-        feature = rows.take(rows.as_ragged(feature), tf.zeros([1, 1], tf.int32), none)[:, 0]
+        feature = rows.take(feature, tf.zeros([1, 1], tf.int32), none)[:, 0]
     message = (
         f"{_OWNER}: `{name}` has {{}} values for {{}} windows. Pass it through the Tokenizer, "
         "which repeats it for each window."

@@ -11,6 +11,7 @@ from keras_collators.layers.collation import Hook, Outputs
 from keras_collators.layers.collator import Collator
 from keras_collators.ops import seeds
 from keras_collators.ops.draws import Draws
+from keras_collators.ops.seeds import Seed
 
 
 class RandomCollator(Collator):
@@ -47,5 +48,5 @@ class RandomCollator(Collator):
 
         return run
 
-    def _seed_for_call(self, training: bool | None, seed: Any) -> tf.Tensor | None:
+    def _seed_for_call(self, training: bool | None, seed: Seed | None) -> tf.Tensor | None:
         return self._seeds.for_call(training, seed)

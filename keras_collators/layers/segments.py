@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -37,9 +36,8 @@ class Segments:
         ids = [reader.ids(batch, f"{name}_ids") for name in names]
         self.dtype = max((text.dtype for text in ids), key=lambda dtype: dtype.size)
         self._texts = [self._take_text(name) for name in names]
-        self._widths: list[Any] = [
-            None if isinstance(i, tf.RaggedTensor) else rows.size(i, 1) for i in ids
-        ]
+        dense = not any(isinstance(text, tf.RaggedTensor) for text in ids)
+        self._widths = [rows.size(text, 1) for text in ids] if dense else None
         for name, reading in list(batch.readings.items()):
             if reading.role == "position" or reader.declared.get(name) == "token":
                 raise ValueError(
@@ -67,9 +65,11 @@ class Segments:
         """Whether a text came with an `attention_mask`, which may hide tokens inside it."""
         return any("attention_mask" in text for text in self._texts)
 
-    def longest(self, lengths: tf.Tensor, joined: Sequence[Sequence[int]], added: int = 0) -> Any:
+    def longest(
+        self, lengths: tf.Tensor, joined: Sequence[Sequence[int]], added: int = 0
+    ) -> rows.Size:
         """The longest of `lengths`, or for dense texts the widest `joined` row of them."""
-        if any(width is None for width in self._widths):
+        if self._widths is None:
             return rows.largest(lengths)
         totals = [sum(self._widths[text] for text in row) + added for row in joined]
         return max(totals) if all(isinstance(t, int) for t in totals) else tf.reduce_max(totals)
@@ -109,8 +109,8 @@ class Segments:
             ]
             if name == "input_ids":
                 pool.append(tf.constant(added_ids, self.dtype, [len(added_ids)]))
-            else:
-                pool.append(_filled(len(added_ids), example, fill))
+            # One more than is needed, since XLA can't gather from an empty pool.
+            pool.append(_filled(len(added_ids) + 1, example, fill))
             joined = index.with_values(tf.gather(tf.concat(pool, 0), index.values))
             self._batch.put(name, layout.pad(joined, width, fill), self._readings[name])
         lengths = rows.lengths(index)
@@ -144,6 +144,6 @@ class Segments:
         return reader.unpadded(reader.line_up(tokens, key))
 
 
-def _filled(count: rows.Size, like: tf.Tensor, fill: Any) -> tf.Tensor:
+def _filled(count: rows.Size, like: tf.Tensor, fill: rows.Fill) -> tf.Tensor:
     trailing = [rows.size(like, axis) for axis in range(1, like.shape.rank)]
     return tf.fill([count, *trailing], tf.constant(fill, like.dtype))

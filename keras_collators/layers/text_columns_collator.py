@@ -15,6 +15,7 @@ from keras_collators.layers.collator import Collator
 from keras_collators.layers.padder import Padder
 from keras_collators.ops import checks, compilation, padding, rows
 from keras_collators.ops.rows import Feature
+from keras_collators.ops.seeds import Seed
 
 _OWNER = "TextColumnsCollator"
 
@@ -55,7 +56,9 @@ class TextColumnsCollator(Collator):
         super().__init__(tokenizer, **kwargs)
         self.max_lengths, self.num_texts = max_lengths, _by_column("num_texts", num_texts)
 
-    def call(self, inputs: Any, training: bool | None = None, seed: Any = None) -> dict[str, Any]:
+    def call(
+        self, inputs: Any, training: bool | None = None, seed: Seed | None = None
+    ) -> dict[str, Any]:
         features, paths = structs.flatten(inputs)
         prefixes = self._prefixes(features)
         reader, rest = self._padder(paths).reader, dict(features)
@@ -124,7 +127,7 @@ class TextColumnsCollator(Collator):
 
         return _prefixed(prefix, {name: grouped(name, v) for name, v in padded.items()}, padded)
 
-    def _count(self, column: str, most: Any) -> Any:
+    def _count(self, column: str, most: rows.Size) -> rows.Size:
         if column not in self.num_texts:
             if compilation.in_xla() and not isinstance(most, int):
                 raise ValueError(

@@ -8,11 +8,9 @@ import keras
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.layers.predictions import PredictionReader
+from keras_collators.layers.predictions import SAMPLES, PredictionReader
 from keras_collators.ops import checks, compilation, labels, rows, words
 from keras_collators.ops.rows import Feature
-
-_SAMPLES = "overflow_to_sample_mapping"
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -62,8 +60,8 @@ class TokensToWords(PredictionReader):
     def tags(self) -> list[str] | None:
         return json.loads(self._tags)
 
-    def call(self, inputs: Mapping[str, Any]) -> dict[str, Feature]:
-        if compilation.in_xla() and (not self.supports_jit or _SAMPLES in inputs):
+    def call(self, inputs: Mapping[str, Feature]) -> dict[str, Feature]:
+        if compilation.in_xla() and (not self.supports_jit or SAMPLES in inputs):
             raise ValueError(
                 "TokensToWords has no static shape to compile. Give it `max_words`, no `tags` "
                 "and no windows."
@@ -88,7 +86,7 @@ class TokensToWords(PredictionReader):
         lengths = tf.cast(counts, tf.int64)
         return {name: tf.RaggedTensor.from_tensor(v, lengths) for name, v in outputs.items()}
 
-    def _words(self, batch: Mapping[str, Any]) -> tf.Tensor:
+    def _words(self, batch: Mapping[str, Feature]) -> tf.Tensor:
         """`word_ids`, with -1 at padding and in the other text of a pair."""
         word = tf.cast(self._need(batch, "word_ids", "Tokenizer's return_word_ids=True"), tf.int32)
         if "document_ids" in batch:
@@ -102,7 +100,7 @@ class TokensToWords(PredictionReader):
         return labels.only(rows.in_form_of(word, wanted), word, -1)
 
     def _count_words(
-        self, batch: Mapping[str, Any], word: tf.Tensor
+        self, batch: Mapping[str, Feature], word: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Each row's example, and each example's number of words."""
         counts = tf.maximum(tf.reduce_max(word, axis=1), -1) + 1
@@ -117,15 +115,15 @@ class TokensToWords(PredictionReader):
                 checks.require(tf.reduce_all(counts <= given), message, counts, given)
             counts = given
         sample = tf.range(rows.size(word, 0))
-        if _SAMPLES in batch:
-            names, sample = tf.unique(self._need(batch, _SAMPLES, "Tokenizer", rank=1))
+        if SAMPLES in batch:
+            names, sample = tf.unique(self._need(batch, SAMPLES, "Tokenizer", rank=1))
             counts = tf.math.unsorted_segment_max(counts, sample, tf.size(names))
         if self.max_words:
             message = f"TokensToWords has max_words={self.max_words}, and a row has {{}}. Raise it."
             checks.require(rows.largest(counts) <= self.max_words, message, rows.largest(counts))
         return sample, counts
 
-    def _pool(self, probabilities: tf.Tensor, slot: tf.Tensor, count: Any) -> tf.Tensor:
+    def _pool(self, probabilities: tf.Tensor, slot: tf.Tensor, count: rows.Size) -> tf.Tensor:
         """The probabilities of each of `count` words, from those of the tokens in its `slot`."""
         if self.aggregation_strategy == "average":
             return tf.math.unsorted_segment_mean(probabilities, slot, count)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_collators.ops import compilation
 
 
-def require(condition: Any, message: str, *values: Any) -> list[tf.Operation]:
+def require(condition: bool | tf.Tensor, message: str, *values: object) -> list[tf.Operation]:
     """Fails with `message` unless the scalar `condition` holds.
 
     `values` fill the last `{}` holes of the message, so braces in a name before them stay text.
@@ -41,7 +41,7 @@ def require_each(good: tf.Tensor, message: str, *values: tf.Tensor) -> list[tf.O
     return require(tf.reduce_all(good), message, *shown)
 
 
-def warn(condition: Any, message: str) -> None:
+def warn(condition: bool | tf.Tensor, message: str) -> None:
     """Says `message` once if the scalar `condition` holds.
 
     A condition known now gives a Python warning. In a graph the first batch that meets it prints

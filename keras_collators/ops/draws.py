@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -50,7 +50,7 @@ class Draws:
         """True with `probability`."""
         return self._each(lambda bits: chance(bits, 0 if self.seed is None else probability), per)
 
-    def integers(self, limit: Any, per: str = "token") -> rows.Feature:
+    def integers(self, limit: int | tf.Tensor, per: str = "token") -> rows.Feature:
         """Uniform int32 from 0 to `limit - 1`. In `transform` the limit may be a tensor."""
         return self._each(lambda bits: below(bits, tf.maximum(limit, 1)), per)
 
@@ -106,12 +106,14 @@ def chance(draws: tf.Tensor, probability: float) -> tf.Tensor:
     return tf.ones_like(draws, tf.bool) if threshold >= 2**32 else draws < np.uint32(threshold)
 
 
-def below(draws: tf.Tensor, limit: Any) -> tf.Tensor:
+def below(draws: tf.Tensor, limit: int | tf.Tensor) -> tf.Tensor:
     """A uniform int32 from 0 to `limit - 1`."""
     return tf.cast(tf.math.floormod(draws, tf.cast(limit, tf.uint32)), tf.int32)
 
 
-def _mix_32(counter: tf.Tensor, offset: Any, key: Any) -> tf.Tensor:
+def _mix_32(
+    counter: tf.Tensor, offset: tf.Tensor | np.uint32, key: tf.Tensor | np.uint32
+) -> tf.Tensor:
     """A keyed permutation of 32-bit words, with the multipliers of Wellons' lowbias32."""
     bits = _fold(counter * np.uint32(_GOLDEN_32) + offset, 16) * np.uint32(0x7FEB352D)
     return _fold(_fold(tf.bitwise.bitwise_xor(bits, key), 15) * np.uint32(0x846CA68B), 16)

@@ -1,12 +1,11 @@
 """Taking tokens out of rows, in all of a batch's features alike."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import tensorflow as tf
 
 from keras_collators.ops import compilation, rows
-from keras_collators.ops.rows import Rows
+from keras_collators.ops.rows import Feature, Rows
 
 
 def keep(features: Mapping[str, tf.RaggedTensor], wanted: tf.Tensor) -> Rows:
@@ -33,7 +32,7 @@ def keep(features: Mapping[str, tf.RaggedTensor], wanted: tf.Tensor) -> Rows:
     return {name: template.with_values(value) for name, value in kept.items()}
 
 
-def keep_tokens(features: Mapping[str, Any], wanted: Any) -> Rows:
+def keep_tokens(features: Mapping[str, Feature], wanted: Feature | None) -> Rows:
     """Keeps the tokens that `wanted` marks, in all features, as ragged rows. None keeps all.
 
     >>> tokens = {"input_ids": tf.ragged.constant([[5, 6, 7], [8]])}
@@ -46,7 +45,7 @@ def keep_tokens(features: Mapping[str, Any], wanted: Any) -> Rows:
     return keep(ragged, rows.as_ragged(wanted).values)
 
 
-def put_back(kept: tf.RaggedTensor, wanted: Any, fill: Any) -> Any:
+def put_back(kept: tf.RaggedTensor, wanted: Feature | None, fill: rows.Fill) -> Feature:
     """Undoes `keep_tokens` for one feature, with `fill` in the cells that were left out."""
     if wanted is None:
         return kept

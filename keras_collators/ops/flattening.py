@@ -1,7 +1,5 @@
 """Documents in one stream of tokens."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from keras_collators.ops import compilation, padding, rows
@@ -13,7 +11,7 @@ def number_documents(starts: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
     return rows.running_total((starts | tf.equal(index, 0)) & (index < total))
 
 
-def offsets(numbers: tf.Tensor, total: tf.Tensor, count: Any) -> tf.Tensor:
+def offsets(numbers: tf.Tensor, total: tf.Tensor, count: rows.Size) -> tf.Tensor:
     """Where the first `count` numbered documents begin, and the last one ends."""
     # XLA's `searchsorted` would compare every token with every document.
     tokens = tf.minimum(numbers[1:], count + 1)
@@ -29,15 +27,14 @@ def resize(bounds: tf.Tensor, count: int) -> tf.Tensor:
 def document_starts(document_ids: tf.RaggedTensor) -> tf.Tensor:
     """Marks the first token of each document in packed rows."""
     values = document_ids.values
-    total = rows.size(values, 0)
     # A masked token inside a document has the number 0.
     known = rows.latest(tf.not_equal(values, 0))
     values = rows.gather(values, known, known >= 0, 0)
     changes = tf.not_equal(values, rows.previous(values, 0))
-    return rows.flagged(rows.splits(document_ids), total) | changes
+    return rows.firsts(document_ids) | changes
 
 
-def pad(values: tf.Tensor, total: tf.Tensor, width: Any, fill: Any) -> tf.Tensor:
+def pad(values: tf.Tensor, total: tf.Tensor, width: rows.Size, fill: rows.Fill) -> tf.Tensor:
     """The first `total` values as one row of `width`."""
     values = values if compilation.in_xla() else values[:total]
     row = tf.RaggedTensor.from_row_splits(values, tf.stack([0, total]), validate=False)

@@ -10,7 +10,7 @@ IGNORED = -100
 COMPLETION_KEYS = ("completion_mask", "assistant_masks")
 
 
-def only(targets: tf.Tensor, labels: tf.Tensor, ignored: int = IGNORED) -> tf.Tensor:
+def only(targets: tf.Tensor, labels: tf.Tensor, ignored: rows.Fill = IGNORED) -> tf.Tensor:
     """`labels` where `targets` is true, and elsewhere the label that the loss ignores."""
     targets = targets[(..., *[tf.newaxis] * (labels.shape.rank - targets.shape.rank))]
     return tf.where(targets, labels, tf.constant(ignored, labels.dtype))

@@ -1,7 +1,7 @@
 """Plans that put documents into rows of one capacity."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -26,7 +26,7 @@ class Pieces(NamedTuple):
         return rows.largest(tf.where(self.length > 0, self.row + 1, 0))
 
 
-def best_fit(splits: tf.Tensor, capacity: int, most_tokens: Any) -> Pieces:
+def best_fit(splits: tf.Tensor, capacity: int, most_tokens: rows.Size) -> Pieces:
     """Gives whole rows to the head of each overlong document, then packs the rest."""
     starts, lengths = splits[:-1], splits[1:] - splits[:-1]
     whole, rest = lengths // capacity, lengths % capacity
@@ -43,7 +43,7 @@ def best_fit(splits: tf.Tensor, capacity: int, most_tokens: Any) -> Pieces:
     return _concat(heads, Pieces(starts + whole * capacity, rest, row + whole_splits[-1], column))
 
 
-def wrap(splits: tf.Tensor, capacity: int, most_tokens: Any) -> Pieces:
+def wrap(splits: tf.Tensor, capacity: int, most_tokens: rows.Size) -> Pieces:
     """Fills rows in order, cutting a document wherever a row ends."""
     row_starts = tf.minimum(tf.range(most_tokens // capacity + 1) * capacity, splits[-1])
     cuts = _sorted(tf.concat([splits, row_starts], 0))
@@ -54,7 +54,9 @@ def wrap(splits: tf.Tensor, capacity: int, most_tokens: Any) -> Pieces:
 class Grid:
     """`[height, width]` cells, read in order as runs: each row's pieces, and then its padding."""
 
-    def __init__(self, pieces: Pieces, height: Any, width: int, most_tokens: Any) -> None:
+    def __init__(
+        self, pieces: Pieces, height: rows.Size, width: int, most_tokens: rows.Size
+    ) -> None:
         used = tf.math.unsorted_segment_sum(
             pieces.length, tf.minimum(pieces.row, height), height + 1
         )[:-1]
@@ -68,7 +70,7 @@ class Grid:
         self._start, self._most_tokens = tf.gather(start, order), most_tokens
         self._height, self._width, self._fillers = height, width, filler_splits[-1]
 
-    def move(self, values: tf.Tensor, fill: Any) -> tf.Tensor:
+    def move(self, values: tf.Tensor, fill: rows.Fill) -> tf.Tensor:
         """Each token's value in its cell."""
         if compilation.in_xla():
             source = self._count_from(self._runs.source)
@@ -114,7 +116,9 @@ class Grid:
         return tf.reshape(numbers, [self._height, self._width])
 
 
-def _assign(lengths: tf.Tensor, capacity: int, most_tokens: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def _assign(
+    lengths: tf.Tensor, capacity: int, most_tokens: rows.Size
+) -> tuple[tf.Tensor, tf.Tensor]:
     """The row and column of each length under best fit decreasing."""
     count = rows.size(lengths, 0)
     size = _plan_size(count)
@@ -134,7 +138,7 @@ def _assign(lengths: tf.Tensor, capacity: int, most_tokens: Any) -> tuple[tf.Ten
     return tf.cast(row, tf.int32), tf.cast(column, tf.int32)
 
 
-def _plan_size(count: Any, limit: Any = _PLAN_SIZES[-1]) -> Any:
+def _plan_size(count: rows.Size, limit: rows.Size = _PLAN_SIZES[-1]) -> rows.Size:
     """The smallest size that holds `count`, or `limit` if that is less."""
     if isinstance(count, int) and isinstance(limit, int):
         return min([limit, *(size for size in _PLAN_SIZES if size >= count)])

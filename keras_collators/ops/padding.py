@@ -1,7 +1,6 @@
 """From ragged rows to a rectangle."""
 
 import dataclasses
-from typing import Any
 
 import tensorflow as tf
 
@@ -18,17 +17,21 @@ class Layout:
     padding_side: str = "right"
     truncation_side: str = "right"
 
-    def cap(self, length: Any) -> Any:
+    @property
+    def cuts_left(self) -> bool:
+        return self.max_length is not None and self.truncation_side == "left"
+
+    def cap(self, length: rows.Size) -> rows.Size:
         if self.max_length is None:
             return length
         return (min if isinstance(length, int) else tf.minimum)(length, self.max_length)
 
-    def width(self, longest: Any) -> Any:
+    def width(self, longest: rows.Size) -> rows.Size:
         """The width for a batch whose longest row, before cutting, has this length."""
         width = self.max_length if self.padding == "max_length" else self.cap(longest)
         return round_up(width, self.pad_to_multiple_of)
 
-    def places(self, lengths: tf.Tensor, width: Any) -> tf.Tensor:
+    def places(self, lengths: tf.Tensor, width: rows.Size) -> tf.Tensor:
         """The place in its row of the token at each output column, and -1 at padding."""
         lengths = lengths[:, tf.newaxis]
         kept = self.cap(lengths)
@@ -40,12 +43,12 @@ class Layout:
             place += lengths - kept
         return tf.where(real, place, -1)
 
-    def real(self, lengths: tf.Tensor, width: Any) -> tf.Tensor:
+    def real(self, lengths: tf.Tensor, width: rows.Size) -> tf.Tensor:
         """Which output columns hold a token."""
-        kept, column = self.cap(lengths)[:, tf.newaxis], tf.range(width)
+        kept, column = self.cap(lengths[:, tf.newaxis]), tf.range(width)
         return column < kept if self.padding_side == "right" else column >= width - kept
 
-    def pad(self, feature: tf.RaggedTensor, width: Any, fill: Any) -> tf.Tensor:
+    def pad(self, feature: tf.RaggedTensor, width: rows.Size, fill: rows.Fill) -> tf.Tensor:
         cuts_at_width = self.max_length is None or (
             self.truncation_side == "right"
             and self.max_length % (self.pad_to_multiple_of or 1) == 0
@@ -55,11 +58,11 @@ class Layout:
         return rows.take(feature, self.places(rows.lengths(feature), width), fill)
 
 
-def round_up(length: Any, multiple: int | None) -> Any:
+def round_up(length: rows.Size, multiple: int | None) -> rows.Size:
     return length if multiple is None else (length + multiple - 1) // multiple * multiple
 
 
-def pad_right(feature: tf.RaggedTensor, width: Any, fill: Any) -> tf.Tensor:
+def pad_right(feature: tf.RaggedTensor, width: rows.Size, fill: rows.Fill) -> tf.Tensor:
     """Cuts and pads on the right."""
     if compilation.in_xla():
         return rows.take(feature, tf.range(width)[tf.newaxis], fill)
@@ -76,7 +79,7 @@ def pad_right(feature: tf.RaggedTensor, width: Any, fill: Any) -> tf.Tensor:
     return padded
 
 
-def to_dense(feature: Any, fill: Any) -> tf.Tensor:
+def to_dense(feature: rows.Feature, fill: rows.Fill) -> tf.Tensor:
     """Pads every ragged axis to its longest row."""
     if not isinstance(feature, tf.RaggedTensor):
         return feature

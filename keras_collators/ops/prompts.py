@@ -24,7 +24,7 @@ def orphans(
     ids, total = tokens["input_ids"], rows.size(tokens["input_ids"].values, 0)
     flat = {name: feature.values for name, feature in tokens.items()}
     target = tf.not_equal(labels.causal(flat, None), labels.IGNORED)
-    first = rows.flagged(rows.splits(ids), total)
+    first = rows.firsts(ids)
     row_start, prompt = rows.latest(first), ~target
     # Nothing predicts a text's first token, so plain text often leaves it out of the loss.
     alone = first & prompt & ~tf.concat([prompt[1:], [False]], 0)

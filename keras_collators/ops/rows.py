@@ -5,7 +5,7 @@ after the last row. Everything here reads rows through their splits and never se
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +16,9 @@ Feature: TypeAlias = tf.Tensor | tf.RaggedTensor
 Rows = dict[str, tf.RaggedTensor]
 # A length: a Python int where it is static.
 Size: TypeAlias = int | tf.Tensor
+# What stands in a cell that has no value.
+Fill: TypeAlias = int | float | str
+_Result = TypeVar("_Result")
 
 # Flags are counted in words of so many bits.
 BLOCK = 32
@@ -23,7 +26,7 @@ _BITS = (1 << np.arange(BLOCK)).astype(np.uint32)
 _HIGHER_BITS = -(_BITS * 2)
 
 
-def size(tensor: tf.Tensor, axis: int) -> Any:
+def size(tensor: tf.Tensor, axis: int) -> Size:
     """The length of an axis of a dense tensor: a Python int where it is static."""
     known = tensor.shape[axis]
     return tf.shape(tensor)[axis] if known is None else known
@@ -47,7 +50,7 @@ def largest(values: tf.Tensor) -> tf.Tensor:
     return tf.maximum(tf.reduce_max(values), 0)
 
 
-def longest(tensor: Any) -> Any:
+def longest(tensor: Feature) -> Size:
     """The length of the longest row: a Python int where a dense width is static."""
     return largest(lengths(tensor)) if isinstance(tensor, tf.RaggedTensor) else size(tensor, 1)
 
@@ -63,7 +66,7 @@ def flat(tensor: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tensor, [size(tensor, 0) * size(tensor, 1), *trailing])
 
 
-def as_ragged(tensor: Any) -> tf.RaggedTensor:
+def as_ragged(tensor: Feature) -> tf.RaggedTensor:
     """Dense rows as ragged ones, with every cell."""
     if isinstance(tensor, tf.RaggedTensor):
         return tensor
@@ -71,7 +74,7 @@ def as_ragged(tensor: Any) -> tf.RaggedTensor:
     return tf.RaggedTensor.from_row_splits(flat(tensor), row_splits, validate=False)
 
 
-def in_form_of(like: Any, values: tf.Tensor) -> Any:
+def in_form_of(like: Feature, values: tf.Tensor) -> Feature:
     """Flat values, one for each cell, as rows that are ragged or dense as `like`'s are."""
     if isinstance(like, tf.RaggedTensor):
         return like.with_values(values)
@@ -80,13 +83,13 @@ def in_form_of(like: Any, values: tf.Tensor) -> Any:
 
 
 def unless(
-    skip: Callable[[], tf.Tensor], result: Callable[[], Any], work: Callable[[], Any]
-) -> Any:
+    skip: Callable[[], tf.Tensor], result: Callable[[], _Result], work: Callable[[], _Result]
+) -> _Result:
     """`work()`, or where `skip()` says that it is the same, the cheap `result()`."""
     return work() if compilation.in_xla() else tf.cond(skip(), result, work)
 
 
-def locate(row_splits: tf.Tensor, total: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def locate(row_splits: tf.Tensor, total: Size) -> tuple[tf.Tensor, tf.Tensor]:
     """The row of each of `total` values, and its place there. Unused values get one row more."""
     ends = tf.minimum(row_splits[1:], total)
     if compilation.in_xla():
@@ -113,14 +116,14 @@ def ranges(starts: tf.Tensor, counts: tf.Tensor, most: Size) -> tf.Tensor:
     return tf.raw_ops.RaggedRange(starts=starts, limits=starts + counts, deltas=1).rt_dense_values
 
 
-def gather(values: tf.Tensor, index: tf.Tensor, valid: tf.Tensor, fill: Any) -> tf.Tensor:
+def gather(values: tf.Tensor, index: tf.Tensor, valid: tf.Tensor, fill: Fill) -> tf.Tensor:
     """`values[index]` where `valid`, and `fill` elsewhere."""
     filler = tf.fill(tf.concat([[1], tf.shape(values)[1:]], 0), tf.constant(fill, values.dtype))
     extended = tf.ensure_shape(tf.concat([values, filler], 0), [None, *values.shape[1:]])
     return tf.gather(extended, tf.where(valid, index, size(values, 0)))
 
 
-def take(rows: Feature, place: tf.Tensor, fill: Any) -> tf.Tensor:
+def take(rows: Feature, place: tf.Tensor, fill: Fill) -> tf.Tensor:
     """The values at `place[row, column]` of each row, and `fill` for a place outside it."""
     if isinstance(rows, tf.RaggedTensor):
         valid = (place >= 0) & (place < lengths(rows)[:, tf.newaxis])
@@ -134,7 +137,7 @@ def take(rows: Feature, place: tf.Tensor, fill: Any) -> tf.Tensor:
     return gather(values, index, valid, fill)
 
 
-def scatter(values: tf.Tensor, column: tf.Tensor, width: Any) -> tf.Tensor:
+def scatter(values: tf.Tensor, column: tf.Tensor, width: Size) -> tf.Tensor:
     """Rows of `width` zeros, with each value added at its `column` unless that is negative."""
     height = size(values, 0)
     cell = tf.where(column < 0, -1, tf.range(height)[:, tf.newaxis] * width + column)
@@ -142,7 +145,7 @@ def scatter(values: tf.Tensor, column: tf.Tensor, width: Any) -> tf.Tensor:
     return tf.reshape(sums, [height, width])
 
 
-def look_up(rows: tf.RaggedTensor, row: tf.Tensor, place: tf.Tensor, fill: Any) -> tf.Tensor:
+def look_up(rows: tf.RaggedTensor, row: tf.Tensor, place: tf.Tensor, fill: Fill) -> tf.Tensor:
     """The value at each pair of `row` and `place`, and `fill` for a pair that doesn't exist."""
     row_splits = splits(rows)
     last = size(row_splits, 0) - 1
@@ -151,7 +154,7 @@ def look_up(rows: tf.RaggedTensor, row: tf.Tensor, place: tf.Tensor, fill: Any) 
     return gather(rows.values, index, valid, fill)
 
 
-def align(rows: tf.RaggedTensor, like: tf.RaggedTensor, fill: Any) -> tf.RaggedTensor:
+def align(rows: tf.RaggedTensor, like: tf.RaggedTensor, fill: Fill) -> tf.RaggedTensor:
     """Cuts or fills each row to the length it has in `like`."""
     return like.with_values(look_up(rows, *locate(splits(like), size(like.values, 0)), fill))
 
@@ -162,10 +165,15 @@ def spread(per_row: tf.Tensor, like: tf.RaggedTensor) -> tf.RaggedTensor:
     return like.with_values(tf.gather(per_row, tf.minimum(row, size(per_row, 0) - 1)))
 
 
-def flagged(index: tf.Tensor, total: Any) -> tf.Tensor:
+def flagged(index: tf.Tensor, total: Size) -> tf.Tensor:
     """`total` flags, set at each `index` that lies among them."""
     valid = tf.where(index < total, index, -1)
     return tf.math.unsorted_segment_sum(tf.ones_like(index), valid, total) > 0
+
+
+def firsts(rows: tf.RaggedTensor) -> tf.Tensor:
+    """Flags the first of each row among the flat values."""
+    return flagged(splits(rows), size(rows.values, 0))
 
 
 def latest(flags: tf.Tensor) -> tf.Tensor:
@@ -181,7 +189,7 @@ def latest(flags: tf.Tensor) -> tf.Tensor:
     return tf.gather(where, number) - 1
 
 
-def previous(tensor: tf.Tensor, fill: Any) -> tf.Tensor:
+def previous(tensor: tf.Tensor, fill: Fill) -> tf.Tensor:
     """Each element's left neighbour along the last axis."""
     paddings = [[0, 0]] * (tensor.shape.rank - 1) + [[1, 0]]
     return tf.pad(tensor, paddings, constant_values=tf.constant(fill, tensor.dtype))[..., :-1]
@@ -207,7 +215,7 @@ def count_so_far(flags: tf.Tensor) -> tf.Tensor:
     return counts[:, : size(flags, 1)]
 
 
-def in_blocks(tensor: tf.Tensor, fill: Any) -> tf.Tensor:
+def in_blocks(tensor: tf.Tensor, fill: Fill) -> tf.Tensor:
     """Rows as `[height, blocks, BLOCK]`, with `fill` at the end of the last block."""
     height, width = size(tensor, 0), size(tensor, 1)
     blocks = (width + BLOCK - 1) // BLOCK
@@ -216,7 +224,7 @@ def in_blocks(tensor: tf.Tensor, fill: Any) -> tf.Tensor:
     return tf.reshape(padded, [height, blocks, BLOCK])
 
 
-def within(starts: tf.Tensor, stops: tf.Tensor, width: Any) -> tf.Tensor:
+def within(starts: tf.Tensor, stops: tf.Tensor, width: Size) -> tf.Tensor:
     """Marks the columns inside each row's ranges, which may touch but not overlap."""
     edges = tf.concat([starts, stops], axis=1)
     switches = scatter(tf.ones_like(edges), tf.where(edges < width, edges, -1), width)

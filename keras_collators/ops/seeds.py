@@ -2,11 +2,14 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+
+# A call's seed: two integers.
+Seed: TypeAlias = Sequence[int | tf.Tensor] | np.ndarray | tf.Tensor
 
 _PHILOX = 1
 _watcher: contextvars.ContextVar[list[str]] = contextvars.ContextVar("unseeded_calls")
@@ -26,20 +29,19 @@ class SeedSeries(tf.Module):
                     seed, self._started = 0, False
             self.state = tf.Variable(tf.stack([0, 0, tf.cast(seed, tf.int64)]), trainable=False)
 
-    def for_call(self, training: bool | None, seed: Any) -> tf.Tensor | None:
+    def for_call(self, training: bool | None, seed: Seed | None) -> tf.Tensor | None:
         """The call's own seed, or else the next of the series. None in inference."""
         if training is not None and not training:
             return None
         if seed is None:
             return self.next()
-        if not tf.is_tensor(seed):
-            seed = tf.constant(np.asarray(seed))
-        if not seed.dtype.is_integer or not seed.shape.is_compatible_with([2]):
+        pair: tf.Tensor = seed if tf.is_tensor(seed) else tf.constant(np.asarray(seed))
+        if not pair.dtype.is_integer or not pair.shape.is_compatible_with([2]):
             raise ValueError(
                 f"{self._owner}: the `seed` of a call is two integers, such as [run, "
-                f"step], not {seed.dtype.name} of shape {seed.shape}."
+                f"step], not {pair.dtype.name} of shape {pair.shape}."
             )
-        return tf.cast(tf.ensure_shape(seed, [2]), tf.int64)
+        return tf.cast(tf.ensure_shape(pair, [2]), tf.int64)
 
     def next(self) -> tf.Tensor:
         if not self._started:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_collators.ops import draws, rows, vocabulary
 
-_HIGHEST = np.uint32(2**32 - 1)
+_HIGHEST = 2**32 - 1
 
 
 def ordinary_tokens(batch: Mapping[str, tf.Tensor], special_ids: Sequence[int]) -> tf.Tensor:
@@ -49,7 +49,7 @@ def _threshold(
     It is found from the highest bit down, which is far cheaper than a sort. Distinct draws part
     after about half of the bits.
     """
-    candidates = rows.in_blocks(tf.where(eligible, bits, _HIGHEST), _HIGHEST)
+    candidates = rows.in_blocks(tf.where(eligible, bits, np.uint32(_HIGHEST)), _HIGHEST)
     wanted = tf.minimum(rows.count(eligible), count)[..., tf.newaxis]
 
     def try_bit(bit: tf.Tensor, found: tf.Tensor, below: tf.Tensor) -> list[tf.Tensor]:

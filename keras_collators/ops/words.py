@@ -1,7 +1,6 @@
 """Which pieces make up a word."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -39,7 +38,7 @@ def in_text(word_ids: tf.RaggedTensor, marks: Sequence[tf.Tensor], which: str) -
     return tf.equal(text[1:], rows.spread(wanted, word_ids).values)
 
 
-def listed(places: Any, tokens: tf.RaggedTensor) -> tf.RaggedTensor:
+def listed(places: rows.Feature, tokens: tf.RaggedTensor) -> tf.RaggedTensor:
     """Flags the tokens at `places` of each row."""
     places = rows.as_ragged(places)
     row, _ = rows.locate(rows.splits(places), rows.size(places.values, 0))

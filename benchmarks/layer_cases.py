@@ -256,7 +256,8 @@ def without_peer(
 
 def denoiser(bench: Bench, kind: type, **options: Any) -> dict[str, Any]:
     floor = graph_peers.floor(bench.shape, "input_ids", "input_ids")
-    return without_peer(bench.workload(), bench.layer(kind, **options), floor, 3)
+    case = without_peer(bench.workload(), bench.layer(kind, **options), floor, 3)
+    return case | {"at_most_startup": 2}
 
 
 def sentence_order(bench: Bench) -> dict[str, Any]:
@@ -316,6 +317,6 @@ def cases(options: Options) -> Iterator[Case]:
             parts = build(Bench(options, shape, tokenizer, spec))
             if parts and shape != headline:
                 # Elsewhere on the grid, the aim is only to beat every peer.
-                parts |= {"at_least": {}, "at_most_floor": None}
+                parts |= {"at_least": {}, "at_most_floor": None, "at_most_startup": None}
             if parts:
                 yield Case(name, str(shape), "batch", **parts)

@@ -11,15 +11,7 @@ from keras_collators.features.table import Role
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.padder import Tensors
 from keras_collators.layers.random_collator import RandomCollator
-from keras_collators.ops import (
-    compaction,
-    compilation,
-    labels,
-    padding,
-    rows,
-    selection,
-    vocabulary,
-)
+from keras_collators.ops import compaction, labels, padding, rows, selection, vocabulary
 from keras_collators.ops.draws import Draws
 
 
@@ -75,8 +67,7 @@ class Denoiser(RandomCollator):
     def _with_sentinels(self, batch: Batch, first: tf.Tensor, sentinels: Sequence[int]) -> Tensors:
         """The token features, with the next sentinel at the `first` token of each span."""
         marks = vocabulary.nth(rows.count_so_far(first) - 1, sentinels)
-        marked = self._replaced(batch.tokens, first, marks)
-        return {**marked, "input_ids": compilation.once(marked["input_ids"])}
+        return self._replaced(batch.tokens, first, marks)
 
     def _labels(
         self,
@@ -86,12 +77,17 @@ class Denoiser(RandomCollator):
         first: tf.Tensor | None = None,
         sentinels: Sequence[int] = (),
     ) -> tf.Tensor:
-        """The `noisy` ids, a sentinel before each `first` one, and EOS: at `most` so many."""
+        """The `noisy` ids, a sentinel before each `first` one, and EOS: at `most` so many.
+
+        ids    5 6 7 8 9
+        noisy  1 1 0 1 0    labels  S0 5 6 S1 8 EOS
+        """
         width, eos_id = padding.round_up(most, self.pad_to_multiple_of), self.spec.eos_token_id
+        # Sentinels and EOS are new cells among the ids.
         before, spans = (0, 0) if first is None else (rows.count_so_far(first), rows.count(first))
         length = rows.count(noisy)
-        ends = 0 if eos_id is None else tf.minimum(length, 1)
-        new = compaction.with_room(noisy, before, spans + ends, width, self._layout.padding_side)
+        eos = 0 if eos_id is None else tf.minimum(length, 1)
+        new = compaction.with_room(noisy, before, spans + eos, width, self._layout.padding_side)
         targets = rows.take(ids, new.source, self.pad_value("labels"))
         if first is not None:
             marks = vocabulary.nth(rows.count_so_far(new.is_new) - 1, sentinels)

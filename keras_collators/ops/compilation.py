@@ -17,7 +17,10 @@ def in_xla() -> bool:
 
 
 def once(tensor: tf.Tensor) -> tf.Tensor:
-    """The same values, stored. XLA would compute them inside each reader, and often one by one."""
+    """The same values, stored. XLA would compute them inside each reader, and often one by one.
+
+    TensorFlow has no public name for the barrier.
+    """
     return xla.optimization_barrier(tensor)[0] if in_xla() else tensor
 
 

@@ -28,10 +28,7 @@ def pick(
     ends = tf.where(slots < count - 1, ends, noise)
     # Rotating them keeps that shorter one from always being a row's last.
     turn = draws.below(draws.draw(keys, 0, stream=3), tf.maximum(count, 1))
-    wraps = slots + turn >= count
-    turned = rows.take(ends, slots + turn - tf.where(wraps, count, 0), 0)
-    ends = turned + tf.where(wraps, noise, 0) - rows.take(ends, turn - 1, 0)
-    ends = compilation.once(ends)
+    ends = compilation.once(_rotated(ends, count, turn))
     empty = tf.equal(ends, rows.previous(ends, 0))
 
     gap = spans.gaps(keys, length - noise, count, width, most)
@@ -39,6 +36,17 @@ def pick(
     after_last = rows.count(padding.outside_run(~eligible, "right"))
     column = tf.where(start < 0, after_last, start)
     return rows.within(start, stop, width), tf.where((gap >= 0) & empty, column, -1)
+
+
+def _rotated(ends: tf.Tensor, count: tf.Tensor, turn: tf.Tensor) -> tf.Tensor:
+    """The `ends` of `count` spans, once the first `turn` of them have gone to the back.
+
+    ends  2 5 6    turn 1    result  3 4 6
+    """
+    span = rows.columns(ends) + turn
+    wraps, total = span >= count, rows.take(ends, count - 1, 0)
+    old = rows.take(ends, tf.where(wraps, span - count, span), 0)
+    return tf.where(wraps, old + total, old) - rows.take(ends, turn - 1, 0)
 
 
 def _poisson(bits: tf.Tensor, mean: float) -> tf.Tensor:

@@ -141,8 +141,7 @@ def scatter(values: tf.Tensor, column: tf.Tensor, width: Size) -> tf.Tensor:
     """Rows of `width` zeros, with each value added at its `column` unless that is negative."""
     height = size(values, 0)
     cell = tf.where(column < 0, -1, tf.range(height)[:, tf.newaxis] * width + column)
-    sums = tf.math.unsorted_segment_sum(values, compilation.once(cell), height * width)
-    return tf.reshape(sums, [height, width])
+    return tf.reshape(tf.math.unsorted_segment_sum(values, cell, height * width), [height, width])
 
 
 def look_up(rows: tf.RaggedTensor, row: tf.Tensor, place: tf.Tensor, fill: Fill) -> tf.Tensor:

@@ -138,10 +138,11 @@ def pick(keys: draws.RowKeys, eligible: tf.Tensor, noise: Noise | Mixture) -> tf
     width = rows.size(eligible, 1)
     most_noise, most_spans = noise.bounds(width)
 
-    # Span i ends after `cut[i]` noise tokens, and starts after `gap[i]` clean ones.
+    # Whole blocks of slots are counted fastest.
     slots = tf.range(padding.round_up(most_noise, rows.BLOCK))[tf.newaxis]
     between_noise = (slots > 0) & (slots < noise_length)
     cuts = selection.lowest(draws.draw(keys, slots, stream=0), between_noise, span_count - 1)
+    # Span i ends after `cut[i]` noise tokens, and starts after `gap[i]` clean ones.
     cut = compaction.close_up(cuts, most_spans, "right")
     gap = gaps(keys, length - noise_length, span_count, width, most_spans)
     return rows.within(*place(eligible, gap, tf.where(cut < 0, noise_length, cut)), width)

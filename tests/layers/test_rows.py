@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_collators.ops import compaction, rows, selection
+from keras_collators.ops import compaction, compilation, rows, selection
 
 both_routes = pytest.mark.parametrize("xla", [False, True])
 
@@ -57,3 +57,9 @@ def test_partition(xla):
     flags = np.random.default_rng(0).random((3, 40)) < [[0], [0.5], [1]]
     columns = tf.function(compaction.partition, jit_compile=xla)(tf.constant(flags))
     np.testing.assert_array_equal(columns, np.argsort(~flags, kind="stable"))
+
+
+def test_once_reaches_xla_as_a_barrier():
+    stored = tf.function(compilation.once, jit_compile=True)
+    assert stored(tf.constant([1, 2])).numpy().tolist() == [1, 2]
+    assert "opt-barrier" in stored.experimental_get_compiler_ir(tf.constant([1, 2]))()

@@ -1,15 +1,17 @@
 """SavedModel export for string, ragged and dense inputs."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from keras_collators.ops.compilation import without_xla
+from keras_collators.ops.rows import Feature
 
 _Spec: TypeAlias = tf.TensorSpec | tf.RaggedTensorSpec
+_Specs: TypeAlias = _Spec | Mapping[str, _Spec]
 # What a function may use without listing it among its variables.
 _UNLISTED_STATE = (tf.random.Generator, tf.saved_model.experimental.TrackableResource)
 
@@ -17,7 +19,7 @@ _UNLISTED_STATE = (tf.random.Generator, tf.saved_model.experimental.TrackableRes
 def export(
     model_or_layer: keras.layers.Layer,
     path: str | os.PathLike[str],
-    input_signature: Any,
+    input_signature: _Specs | Sequence[_Specs],
     *,
     training: bool = False,
 ) -> None:
@@ -83,7 +85,7 @@ def export(
     tf.saved_model.save(root, os.fspath(path), {"serving_default": signature}, options)
 
 
-def _checked_specs(signature: Any) -> Any:
+def _checked_specs(signature: object) -> _Specs:
     specs = (
         signature[0] if isinstance(signature, list | tuple) and len(signature) == 1 else signature
     )
@@ -124,7 +126,7 @@ def _part_specs(name: str, spec: _Spec) -> list[tf.TensorSpec]:
     ]
 
 
-def _join(name: str, spec: _Spec, parts: Mapping[str, tf.Tensor]) -> Any:
+def _join(name: str, spec: _Spec, parts: Mapping[str, tf.Tensor]) -> Feature:
     if isinstance(spec, tf.TensorSpec):
         return parts[name]
     rows = parts[f"{name}_values"]
@@ -138,7 +140,7 @@ def _join(name: str, spec: _Spec, parts: Mapping[str, tf.Tensor]) -> Any:
     return rows
 
 
-def _split(name: str, value: Any) -> dict[str, tf.Tensor]:
+def _split(name: str, value: Feature) -> dict[str, tf.Tensor]:
     if not isinstance(value, tf.RaggedTensor):
         return {name: value}
     lengths = enumerate(value.nested_row_lengths(), start=1)

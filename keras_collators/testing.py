@@ -41,12 +41,12 @@ def check_collator(layer: Collator, batch: Any) -> dict[str, Any]:
         raise TypeError(f"check_collator takes a kc.Collator, not {type(layer).__name__}.")
     inputs = conversion.to_batch(batch, layer.ragged_rank)
     expected = layer(inputs, seed=_SEED)
-    _check_shapes(layer, structs.flatten(expected)[0])
+    wanted = structs.flatten(expected)[0]
+    _check_shapes(layer, wanted)
     for mode, run in _modes(layer, inputs):
         try:
             with keras.saving.custom_object_scope({type(layer).__name__: type(layer)}):
                 found = structs.flatten(run())[0]
-            wanted = structs.flatten(expected)[0]
             np.testing.assert_equal(sorted(found), sorted(wanted), "the features")
             for name, feature in wanted.items():
                 np.testing.assert_array_equal(found[name], feature, f"`{name}`", strict=False)
@@ -56,13 +56,13 @@ def check_collator(layer: Collator, batch: Any) -> dict[str, Any]:
 
 
 def _check_shapes(layer: Collator, outputs: dict[str, tf.Tensor]) -> None:
-    ids = outputs.get("input_ids")
+    if (ids := outputs.get("input_ids")) is None:
+        return
     for name, feature in outputs.items():
-        per_token = ids is not None and roles.role_of(name, outputs) == "token"
-        if per_token and feature.shape[:2] != outputs["input_ids"].shape[:2]:
+        if roles.role_of(name, outputs) == "token" and feature.shape[:2] != ids.shape[:2]:
             raise AssertionError(
                 f"{type(layer).__name__} gives the token feature `{name}` the shape "
-                f"{feature.shape}, beside ids of {outputs['input_ids'].shape}."
+                f"{feature.shape}, beside ids of {ids.shape}."
             )
 
 

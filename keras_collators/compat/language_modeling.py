@@ -12,6 +12,7 @@ from keras_collators.compat.base import DataCollator
 from keras_collators.compat.convention import Arrays, Columns
 from keras_collators.features import table
 from keras_collators.layers.collator import Collator
+from keras_collators.ops.labels import IGNORED
 from keras_collators.tokenizers.spec import TokenizerSpec
 
 
@@ -68,7 +69,7 @@ class DataCollatorForLanguageModeling(DataCollator):
             # Such examples may have been padded already, and only the id tells.
             spec = self.runner().layer.spec
             if spec.pad_token_id not in (None, spec.eos_token_id):
-                batch["labels"][batch["input_ids"] == spec.pad_token_id] = -100
+                batch["labels"][batch["input_ids"] == spec.pad_token_id] = IGNORED
         return batch
 
     def int64_keys(self, batch: Arrays, are_dicts: bool) -> Collection[str]:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -22,7 +21,7 @@ def by_features(batch: Audited) -> int | None:
     return int(np.maximum(lengths - text.real.sum(axis=1), 0).sum())
 
 
-def tokens_in(source: Iterable[Any], limit: int) -> int | None:
+def tokens_in(source: Iterable[object], limit: int) -> int | None:
     """The tokens of examples, or of batches of them. None if there are more than `limit`."""
     total = 0
     for index, element in enumerate(itertools.islice(source, limit + 1)):

@@ -3,7 +3,6 @@
 import collections
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -19,12 +18,12 @@ from keras_collators.training.batches import Batch, Collated, to_tensors
 
 def describe(
     batches: Iterable[Batch] | Batch,
-    tokenizer: Any,
+    tokenizer: object,
     task: str,
     *,
     max_batches: int = 100,
     training: bool = True,
-    source: Iterable[Any] | None = None,
+    source: Iterable[object] | None = None,
     features: Mapping[str, Role] | None = None,
     unk_token_id: int | None = None,
 ) -> Report:
@@ -60,7 +59,7 @@ def describe(
     check.instance("batches", batches, Iterable, "a dataset or another iterable of batches")
     check.instance("source", source, Iterable | None, "a dataset or another iterable of examples")
 
-    def read(stream: Iterator[Any]) -> Iterator[Audited]:
+    def read(stream: Iterator[object]) -> Iterator[Audited]:
         for batch in itertools.islice(stream, limit):
             if not isinstance(batch, Mapping):
                 raise TypeError(
@@ -89,7 +88,7 @@ def describe(
     )
 
 
-def _has_epochs(batches: Iterable[Any]) -> bool:
+def _has_epochs(batches: Iterable[object]) -> bool:
     """Whether a second pass is a second epoch. A list is a record of one, and nothing more."""
     if isinstance(batches, tf.data.Dataset):
         return bool(batches.cardinality() != tf.data.INFINITE_CARDINALITY)
@@ -133,7 +132,7 @@ class _Tally:
         self.found.update(rows=len(counts), idle_rows=idle, targets=int(counts.sum()))
 
     def report(
-        self, task: str, complete: bool, source: Iterable[Any] | None, raised: dict[str, str]
+        self, task: str, complete: bool, source: Iterable[object] | None, raised: dict[str, str]
     ) -> Report:
         totals, found = self.totals, self.found
         lengths = np.concatenate([np.zeros(0, int), *self._lengths])

@@ -16,6 +16,7 @@ from keras_collators.inspection.texts import (
 
 Evidence = collections.Counter[str]
 
+_PROMPT_MASKS = (*table.COMPLETION_KEYS, "prefix_mask")
 _DECODER_MASK = "decoder_completion_mask"
 # How chat templates open a user's turn: a special token of its own, or one before the role.
 _USER_TURN = re.compile(
@@ -134,9 +135,7 @@ def _prompts(batch: Audited, text: Text) -> dict[str, int]:
     """Targets in a prompt, under the name of what shows them to be there."""
     target, found = batch.is_target, {}
     for key in batch.batch.batch:
-        is_mask = key in (*table.COMPLETION_KEYS, "prefix_mask") or table.is_like_completion_mask(
-            key
-        )
+        is_mask = key in _PROMPT_MASKS or table.is_like_completion_mask(key)
         if is_mask and (mask := batch.array(key)).shape == target.shape:
             marks_prompt = key.lower().startswith(("prompt", "prefix"))
             found[f"prompt/`{key}`"] = _count(target & ((mask != 0) == marks_prompt))

@@ -9,12 +9,12 @@ import tensorflow as tf
 from keras_collators.features import conversion, documents, roles, table
 from keras_collators.features.conversion import Feature
 from keras_collators.features.table import Role
+from keras_collators.training.batches import Batch
 from keras_collators.training.targets import SPAN_KEYS
 
-_SIGNALS = ("input_features", "input_values")
 _DECODER_KEYS = ("decoder_input_ids", "decoder_attention_mask")
 _SHOWN = (
-    *(*table.LABEL_KEYS, *documents.PACKED_KEYS, *SPAN_KEYS, *_SIGNALS),
+    *(*table.LABEL_KEYS, *documents.PACKED_KEYS, *SPAN_KEYS, *table.AUDIO_KEYS),
     *("position_ids", "offsets", "prefix_mask"),
 )
 
@@ -44,12 +44,12 @@ class Row:
 
 
 def read_rows(
-    batch: Mapping[str, Any], features: Mapping[str, Role], limit: int | None
+    batch: Batch, features: Mapping[str, Role], limit: int | None
 ) -> tuple[list[Row], int]:
     """The first rows, and the number of all."""
     keys = list(batch) if isinstance(batch, Mapping) else []
     texts = [key for key in keys if key.endswith("input_ids") and key not in _DECODER_KEYS]
-    sources = texts + [key for key in _SIGNALS if key in keys]
+    sources = texts + [key for key in table.AUDIO_KEYS if key in keys]
     if not sources:
         got = sorted(batch) if isinstance(batch, Mapping) else type(batch).__name__
         raise ValueError(
@@ -94,7 +94,7 @@ def _row(
     def get(key: str) -> Any:
         return _lists(batch[key][index]) if key in batch else None
 
-    row = Row({}, {key: list(batch[key][index].shape) for key in _SIGNALS if key in batch})
+    row = Row({}, {key: list(batch[key][index].shape) for key in table.AUDIO_KEYS if key in batch})
     for source in texts:
         prefix = source.removesuffix("input_ids")
         ids, name = get(source), prefix.rstrip("_")

@@ -6,9 +6,10 @@ from typing import Any, TextIO
 from keras_collators.arguments import Arguments
 from keras_collators.features.table import Role, checked_roles
 from keras_collators.inspection.rows import Row, Text, read_rows
+from keras_collators.inspection.texts import token_name
 from keras_collators.inspection.view import Column, View, printable
 from keras_collators.ops.labels import IGNORED
-from keras_collators.tokenizers import token_names
+from keras_collators.training.batches import Batch
 
 _PADDING = Column("·", kind="padding")
 _BOUNDARY, _PREFIX_END = Column("|", "|", "boundary"), Column("»", "»", "boundary")
@@ -18,8 +19,8 @@ Section = tuple[str, list[Column]]
 
 
 def show(
-    batch: Mapping[str, Any],
-    tokenizer: Any = None,
+    batch: Batch,
+    tokenizer: object = None,
     *,
     max_rows: int | None = 4,
     label_names: list[str] | None = None,
@@ -50,7 +51,9 @@ def show(
     """
     max_rows = Arguments("show").optional("max_rows", max_rows)
     rows, height = read_rows(batch, checked_roles("show", features), max_rows)
-    name_token = _token_namer(tokenizer)
+
+    def name_token(token_id: int) -> str:
+        return printable(token_name(tokenizer, token_id))
 
     def name_label(label: Any, default: Namer = name_token) -> str:
         if not isinstance(label, int):
@@ -93,12 +96,8 @@ def _sections(title: str, row: Row, name_token: Namer, name_label: Namer) -> Ite
 def _columns(text: Text, name_token: Namer, name_label: Namer) -> Iterator[Column]:
     documents, prefix = text.documents, text.prefix
     for index, token in enumerate(text.ids):
-        if (
-            index
-            and documents
-            and documents[index - 1] not in (0, documents[index])
-            and documents[index]
-        ):
+        neighbours = set(documents[index - 1 : index + 1]) if index and documents else set()
+        if len(neighbours - {0}) == 2:
             yield _BOUNDARY
         elif index and prefix and prefix[index - 1] and not prefix[index]:
             yield _PREFIX_END
@@ -126,10 +125,6 @@ def _counts(text: Text, labels: list[Any] | None) -> Iterator[str]:
 
 def _is_target(label: Any) -> bool:
     return label >= 0 if isinstance(label, int) else label != IGNORED
-
-
-def _token_namer(tokenizer: Any) -> Namer:
-    return lambda token_id: printable(token_names.piece_of(tokenizer, token_id) or str(token_id))
 
 
 def _counted(number: int, noun: str) -> str:

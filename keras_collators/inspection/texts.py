@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -80,7 +79,7 @@ class Audited:
         self.texts = {key: self._text(key) for key in keys if key != "decoder_input_ids"}
         if not self.texts and task != "seq2seq":
             batch.dense("input_ids")
-        weights = [targets.read(batch, task, key).weights for key in targets.default_keys(task)]
+        weights = targets.default_weights(batch, task)
         counted = np.stack([np.asarray(each) != 0 for each in weights], axis=1)
         self.target_counts = counted.sum(axis=tuple(range(1, counted.ndim)))
 
@@ -145,13 +144,15 @@ class Audited:
         return np.asarray(padding.outside_run(filler, spec.padding_side))
 
 
-def read_vocabulary(tokenizer: Any, unknown_id: int | None) -> Vocabulary:
+def token_name(tokenizer: object, token_id: int) -> str:
+    """The id's piece, or its number where the tokenizer has none."""
+    return token_names.piece_of(tokenizer, token_id) or str(token_id)
+
+
+def read_vocabulary(tokenizer: object, unknown_id: int | None) -> Vocabulary:
     """Of a tokenizer of any library. A spec knows neither names nor the unknown token."""
     spec = TokenizerSpec.from_tokenizer(tokenizer)
-
-    def name(token_id: int) -> str:
-        return token_names.piece_of(tokenizer, token_id) or str(token_id)
-
+    name = functools.partial(token_name, tokenizer)
     named = getattr(tokenizer, "special_tokens_map", {}).get("unk_token")
     piece = named or getattr(tokenizer, "oov_token", "<unk>")
     # Byte-level tokenizers know every text, and lend the role to their end of text.

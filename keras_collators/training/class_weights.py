@@ -34,10 +34,10 @@ def _checked(weights: Any) -> Weights:
     check = Arguments("FitFormat")
     check.instance("class_weight", weights, Iterable, "a list or a dict from class ids to weights")
 
-    def number(weight: Any) -> float:
+    def number(weight: float) -> float:
         return check.number("class_weight", weight, 0, float(np.finfo("float32").max))
 
-    def class_id(key: Any) -> str:
+    def class_id(key: int | str) -> str:
         key = int(key) if isinstance(key, str) and key.isdecimal() else key
         return str(check.integer("a class of class_weight", key, 0, _MAX_CLASS))
 

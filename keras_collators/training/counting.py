@@ -9,6 +9,7 @@ from keras_collators.features.table import Role, checked_roles
 from keras_collators.ops.checks import require
 from keras_collators.training import targets
 from keras_collators.training.batches import Batch, Collated, to_tensors
+from keras_collators.training.preference import pairs
 
 
 def count_targets(
@@ -35,8 +36,7 @@ def count_targets(
 
 def _count(owner: str, batch: Batch, task: str, features: Mapping[str, Role] | None) -> tf.Tensor:
     targets.check_task(owner, task)
-    collated = Collated(owner, batch, checked_roles(owner, features))
-    weights = [targets.read(collated, task, key).weights for key in targets.default_keys(task)]
+    weights = targets.default_weights(Collated(owner, batch, checked_roles(owner, features)), task)
     counts = tf.add_n([tf.cast(each != 0, tf.int32) for each in weights])
     return tf.reduce_sum(counts, axis=list(range(1, counts.shape.rank)))
 
@@ -64,13 +64,7 @@ def drop_rows_without_targets(
     keep = _count(owner, batch, task, features) > 0
     rows = examples = tf.size(keep)
     if task == "preference":
-        require(
-            rows % 2 == 0,
-            f"{owner} with task='preference' needs chosen rows and as many rejected ones, and got "
-            "{} rows. Pass a PreferenceCollator's batch.",
-            rows,
-        )
-        examples = rows // 2
+        examples = pairs.count(owner, rows)
         keep = tf.tile(keep[:examples] & keep[examples:], [2])
 
     def kept(key: str, feature: Feature) -> Feature:

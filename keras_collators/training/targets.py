@@ -39,6 +39,11 @@ def default_keys(task: str) -> tuple[str, ...]:
     return SPAN_KEYS if task == "question_answering" else ("labels",)
 
 
+def default_weights(batch: Collated, task: str) -> list[tf.Tensor]:
+    """The weights of the task's own targets."""
+    return [read(batch, task, key).weights for key in default_keys(task)]
+
+
 def read(batch: Collated, task: str, key: str = "labels", boundaries: bool = True) -> Target:
     """The target that the feature `key` gives. With `boundaries`, documents are kept apart."""
     is_main = key == "labels"
@@ -147,7 +152,10 @@ def _labelled_tokens(batch: Collated, key: str, task: str) -> tuple[tf.Tensor, t
 def _weighed(
     batch: Collated, labels: tf.Tensor, counts: tf.Tensor, unit: str, is_main: bool
 ) -> Target:
-    """Applies `loss_weights`: an example's to all its targets, a token's to the main labels."""
+    """Applies `loss_weights`: an example's to all its targets, a token's to the main labels.
+
+    `unit` is what has one example's weight: an "example", a "row" of tokens, or a "pair" of rows.
+    """
     scale = 1.0
     if "loss_weights" in batch and batch.reading("loss_weights").role == "example":
         scale = _up_to(counts, _example_weights(batch, counts, unit))

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import keras
 from keras import ops
 
 from keras_collators.training.backend import Tensor
@@ -55,7 +56,9 @@ def _gemma_attention(
     return layer(hidden, attention_mask=mask, **kwargs)
 
 
-def _learned_positions(layer: Any, documents: Documents, tokens: Tensor, **_: Any) -> Tensor:
+def _learned_positions(
+    layer: keras.Layer, documents: Documents, tokens: Tensor, **_: Any
+) -> Tensor:
     embeddings = layer(tokens, positions=documents.positions)
     # XLA would quietly reuse the last position's embedding.
     known = ops.expand_dims(documents.positions < layer.sequence_length, -1)
@@ -71,7 +74,7 @@ def _rotary_tables(layer: Call, documents: Documents, heads: Tensor, **_: Any) -
     return tuple(ops.take(table[0], documents.positions, axis=0) for table in layer(heads))
 
 
-def _long_rope(layer: Any, documents: Documents, heads: Tensor, **_: Any) -> Tensor:
+def _long_rope(layer: keras.Layer, documents: Documents, heads: Tensor, **_: Any) -> Tensor:
     """Phi-3 turns a sequence past its pretraining length more slowly: each document decides."""
     limit, half = layer.pretraining_sequence_length, heads.shape[-1] // 2
     unit = ops.cast(ops.arange(2 * half) < half, heads.dtype)
@@ -106,7 +109,7 @@ def _text_only(layer: Call, documents: Documents, inputs: dict[str, Tensor]) -> 
     return layer({"token_ids": inputs["token_ids"]})
 
 
-def _no_media(layer: Any, documents: Documents, *args: Tensor, **_: Any) -> Tensor:
+def _no_media(layer: keras.Layer, documents: Documents, *args: Tensor, **_: Any) -> Tensor:
     return ops.zeros((), layer.compute_dtype)
 
 

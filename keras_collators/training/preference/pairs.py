@@ -18,18 +18,24 @@ REFERENCE_KEYS = ("ref_chosen_logps", "ref_rejected_logps")
 TOKEN, IS_CHOSEN, REFERENCE = range(3)
 
 
+def count(owner: str, height: tf.Tensor | int) -> tf.Tensor | int:
+    """The pairs in a batch of `height` rows."""
+    require(
+        height % 2 == 0,
+        f"{owner} with task='preference' needs chosen rows and as many rejected ones, and got "
+        "{} rows. Pass a PreferenceCollator's batch.",
+        height,
+    )
+    return height // 2
+
+
 def with_sides(batch: Collated, target: Target) -> Target:
     """Turns a causal target into that of pairs."""
-    size = rows.size(target.labels, 0)
-    require(
-        size % 2 == 0,
-        f"{batch.owner} with task='preference' needs chosen rows and as many rejected ones, and "
-        "got {} rows. Pass a PreferenceCollator's batch.",
-        size,
-    )
-    per_row = [tf.range(size) < size // 2]
+    height = rows.size(target.labels, 0)
+    size = count(batch.owner, height)
+    per_row = [tf.range(height) < size]
     if any(key in batch for key in REFERENCE_KEYS):
-        sides = [batch.aligned(key, tf.zeros([size // 2]), "pair") for key in REFERENCE_KEYS]
+        sides = [batch.aligned(key, tf.zeros([size]), "pair") for key in REFERENCE_KEYS]
         per_row.append(tf.concat(sides, 0))
     tokens = tf.cast(target.labels, tf.float32)
     spread = [tf.zeros_like(tokens) + tf.cast(each, tf.float32)[:, tf.newaxis] for each in per_row]
@@ -73,8 +79,8 @@ def margins(owner: str, y: Tensor, y_pred: Tensor, weights: Tensor | None) -> tu
 
 
 def _sides(per_row: Tensor) -> tuple[Tensor, Tensor]:
-    count = ops.shape(per_row)[0] // 2
-    return per_row[:count], per_row[count : 2 * count]
+    half = ops.shape(per_row)[0] // 2
+    return per_row[:half], per_row[half : 2 * half]
 
 
 def _if_whole(owner: str, is_chosen: Tensor, weights: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 
 import common
 import keras
-import keras_nlp
+import keras_hub
 import tensorflow as tf
 
 import keras_collators as kc
@@ -25,9 +25,9 @@ class CollatingModel(keras.Model):
         collator = kc.CausalLMCollator if self.causal else kc.MaskedLMCollator
         self.collator = collator(spec, padding="max_length", max_length=width)
         self.fit_format = kc.FitFormat(task, ["input_ids", "document_ids"])
-        self.tokens = keras_nlp.layers.ReversibleEmbedding(spec.vocab_size, 64)
+        self.tokens = keras_hub.layers.ReversibleEmbedding(spec.vocab_size, 64)
         self.positions = keras.layers.Embedding(width, 64)
-        self.blocks = [keras_nlp.layers.TransformerEncoder(128, 2) for _ in range(num_layers)]
+        self.blocks = [keras_hub.layers.TransformerEncoder(128, 2) for _ in range(num_layers)]
 
     def collate(self, compact_ids: tf.Tensor) -> tuple[Any, tf.Tensor, tf.Tensor]:
         ids = tf.cast(compact_ids, tf.int32)

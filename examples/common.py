@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import keras
-import keras_nlp
+import keras_hub
 import tensorflow as tf
 
 import keras_collators as kc
@@ -82,8 +82,8 @@ def report_cuts(lengths: tf.Tensor, limit: int, what: str, option: str = "--max-
 def load_bert(name: str | None, tokenizer: kc.Tokenizer, args: argparse.Namespace) -> keras.Model:
     """Loads a BERT from the Hugging Face hub, or makes a small untrained one."""
     if name:
-        return keras_nlp.models.BertBackbone.from_preset(f"hf://{name}")
-    return keras_nlp.models.BertBackbone(
+        return keras_hub.models.BertBackbone.from_preset(f"hf://{name}")
+    return keras_hub.models.BertBackbone(
         tokenizer.spec.vocab_size, args.num_layers, max_sequence_length=args.max_length, **SMALL
     )
 
@@ -104,7 +104,7 @@ def train(
     validation: tf.data.Dataset,
     args: argparse.Namespace,
 ) -> dict[str, tuple[float, float]]:
-    """Fits the model under XLA, and reports each validation metric before and after."""
+    """Fits the model under XLA, with a learning rate that warms up and decays."""
     rate = keras.optimizers.schedules.CosineDecay(
         0.0, args.steps, warmup_target=args.learning_rate, warmup_steps=args.steps // 10 + 1
     )
@@ -115,12 +115,22 @@ def train(
         weighted_metrics=[kc.MaskedAccuracy() for _ in getattr(model, "outputs", [model])],
         jit_compile=True,
     )
+    return fit_and_compare(model, batches, validation, args.steps)
+
+
+def fit_and_compare(
+    model: keras.Model, batches: tf.data.Dataset, validation: tf.data.Dataset, steps: int
+) -> dict[str, tuple[float, float]]:
+    """Fits a compiled model, and reports each validation metric before and after."""
     # Keras warns when a dataset ends without having given its length.
     validation = validation.apply(tf.data.experimental.assert_cardinality(len(list(validation))))
     before = model.evaluate(validation, verbose=0, return_dict=True)
-    model.fit(batches, steps_per_epoch=args.steps, shuffle=False)
+    model.fit(batches, steps_per_epoch=steps, shuffle=False)
     after = model.evaluate(validation, verbose=0, return_dict=True)
-    results = {name: (before[name], after[name]) for name in after}
+    return report({name: (before[name], after[name]) for name in after})
+
+
+def report(results: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
     for name, (start, end) in results.items():
         print(f"Validation {name}: {start:.3f} before, {end:.3f} after")
     return results

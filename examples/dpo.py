@@ -30,13 +30,8 @@ def generated_pairs() -> Iterator[dict[str, str]]:
         thing = rng.choice(["salt", "map", "key", "pen", "book", "rope", "lamp", "cup"])
         polite = rng.choice(["Of course, here is the", "Gladly, take the", "Yes, have the"])
         rude = rng.choice(["No, get your own", "Go and find the", "Stop asking for the"])
-        yield dict(
-            zip(
-                NAMES,
-                [f"Pass me the {thing}.", f"{polite} {thing}.", f"{rude} {thing}."],
-                strict=True,
-            )
-        )
+        answers = {"chosen": f"{polite} {thing}.", "rejected": f"{rude} {thing}."}
+        yield {"prompt": f"Pass me the {thing}.", **answers}
 
 
 def as_pairs(rows: tf.data.Dataset, args: argparse.Namespace) -> tf.data.Dataset:
@@ -88,13 +83,10 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, float]]:
     optimizer = keras.optimizers.Adam(args.learning_rate)
     model.compile(optimizer, loss=loss, weighted_metrics=[accuracy], jit_compile=True)
     fit_format = kc.FitFormat.for_model(model, "preference")
-    before = model.evaluate(validation.map(fit_format), verbose=0, return_dict=True)
-    model.fit(training.map(fit_format), shuffle=False)
-    after = model.evaluate(validation.map(fit_format), verbose=0, return_dict=True)
-    for name in after:
-        print(f"Validation {name}: {before[name]:.3f} before, {after[name]:.3f} after")
+    training, validation = training.map(fit_format), validation.map(fit_format)
+    results = common.fit_and_compare(model, training, validation, args.steps)
     chat_common.save(model, args)
-    return {name: (before[name], after[name]) for name in after}
+    return results
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import common
 import keras
 import readers
 import tensorflow as tf
-from keras_nlp.models import GPT2Backbone
+from keras_hub.models import GPT2Backbone
 
 import keras_collators as kc
 

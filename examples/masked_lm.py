@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 
 import common
 import keras
-import keras_nlp
+import keras_hub
 import readers
 import tensorflow as tf
 
@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, float]]:
         # The same cap on both sides gives the model's head a small, static input.
         cap = max(1, args.max_length // 4)
         collator = kc.MaskedLMCollator(tokenizer, max_predictions=cap)
-        model = keras_nlp.models.BertMaskedLM(common.load_bert(None, tokenizer, args))
+        model = keras_hub.models.BertMaskedLM(common.load_bert(None, tokenizer, args))
         model.backbone.pooled_dense.trainable = False  # Only classifiers use it.
         fit_format = kc.FitFormat.for_model(model, max_predictions=cap)
 

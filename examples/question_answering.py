@@ -77,7 +77,9 @@ def f1(found: list[str], wanted: list[str]) -> float:
     return 2 * shared / (len(found) + len(wanted)) if found or wanted else 1.0
 
 
-def score(model: keras.Model, batch: dict[str, Any], paragraphs: list[Paragraph]) -> list[float]:
+def score(
+    model: keras.Model, batch: dict[str, Any], paragraphs: list[Paragraph]
+) -> dict[str, float]:
     """Exact match and F1, each against the closest of a question's answers."""
     questions = [question for paragraph in paragraphs for question in paragraph["qas"]]
     may_abstain = not all(question["answers"] for question in questions)
@@ -89,12 +91,11 @@ def score(model: keras.Model, batch: dict[str, Any], paragraphs: list[Paragraph]
         wanted = [words(answer["text"]) for answer in question["answers"]] or [[]]
         matches += words(text.decode()) in wanted
         overlap += max(f1(words(text.decode()), answer) for answer in wanted)
-    return [matches / len(questions), overlap / len(questions)]
+    return {"exact match": matches / len(questions), "F1": overlap / len(questions)}
 
 
 def span_model(backbone: keras.Model) -> keras.Model:
-    backbone.pooled_dense.trainable = False  # Only classifiers of whole texts use it.
-    logits = keras.layers.Dense(2)(backbone(backbone.input)["sequence_output"])
+    logits = keras.layers.Dense(2)(backbone.output["sequence_output"])
     real = keras.ops.cast(backbone.input["padding_mask"], "bool")
     heads = [
         keras.layers.Identity(name=name)(keras.ops.where(real, logits[..., index], -1e4))
@@ -138,10 +139,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, float]]:
     before = score(model, held, paragraphs[:held_out])
     results = common.train(model, batches, held_batches, args)
     after = score(model, held, paragraphs[:held_out])
-    for name, start, end in zip(["exact match", "F1"], before, after, strict=True):
-        print(f"Validation {name}: {start:.3f} before, {end:.3f} after")
-        results[name] = (start, end)
-    return results
+    return results | common.report({name: (before[name], after[name]) for name in after})
 
 
 if __name__ == "__main__":

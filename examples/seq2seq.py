@@ -16,7 +16,7 @@ import common
 import keras
 import numpy as np
 import readers
-from keras_nlp.models import BartBackbone, BartSeq2SeqLM
+from keras_hub.models import BartBackbone, BartSeq2SeqLM
 
 import keras_collators as kc
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import common
 import keras
-import keras_nlp
+import keras_hub
 import readers
 
 import keras_collators as kc
@@ -62,7 +62,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, float]]:
     training, validation = common.split(features, held_out)
 
     backbone = common.load_bert(args.pretrained, tokenizer, args)
-    model = keras_nlp.models.BertTextClassifier(backbone, len(classes))
+    model = keras_hub.models.BertTextClassifier(backbone, len(classes))
     # A fixed width means one compilation.
     collator = kc.PaddingCollator(tokenizer, padding="max_length", max_length=args.max_length)
     stages = [collator, kc.FitFormat.for_model(model)]

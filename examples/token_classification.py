@@ -82,8 +82,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, float]]:
     training, validation = common.split(features, held_out)
 
     backbone = common.load_bert(args.pretrained, tokenizer, args)
-    backbone.pooled_dense.trainable = False  # Only classifiers of whole texts use it.
-    logits = keras.layers.Dense(len(tags))(backbone(backbone.input)["sequence_output"])
+    logits = keras.layers.Dense(len(tags))(backbone.output["sequence_output"])
     model = keras.Model(backbone.input, logits)
     collator = kc.TokenClassificationCollator(
         tokenizer, padding="max_length", max_length=args.max_length
@@ -97,9 +96,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, float]]:
     # Most words are no entity, so accuracy alone would flatter.
     before = entity_f1(model, validation, tags)
     results = common.train(model, training, validation, args)
-    after = entity_f1(model, validation, tags)
-    print(f"Validation entity F1: {before:.3f} before, {after:.3f} after")
-    return {**results, "f1": (before, after)}
+    return results | common.report({"entity F1": (before, entity_f1(model, validation, tags))})
 
 
 if __name__ == "__main__":

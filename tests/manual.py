@@ -6,17 +6,23 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+README, RECIPES = ROOT / "README.md", ROOT / "docs" / "recipes.md"
 # A `text` block straight after a `python` block is what that one prints.
 _BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)
 
 
 def pages(root=ROOT):
-    return [root / "README.md", *sorted(root.glob("docs/*.md"))]
+    """The reference pages, whose blocks need no file of the reader's."""
+    return [page for page in sorted(root.glob("docs/*.md")) if page.name != RECIPES.name]
 
 
 def blocks(page):
+    return blocks_in(page.read_text(encoding="utf-8"))
+
+
+def blocks_in(text):
     """`[code, printed]` for each block."""
-    return [list(block) for block in _BLOCK.findall(page.read_text(encoding="utf-8"))]
+    return [list(block) for block in _BLOCK.findall(text)]
 
 
 def run(name, blocks):

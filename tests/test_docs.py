@@ -1,4 +1,4 @@
-"""Runs the code in the README, the manual and the docstrings."""
+"""Runs the code in the manual's reference pages and in the docstrings."""
 
 import doctest
 import importlib
@@ -27,7 +27,9 @@ def test_the_code_of_a_page(page, tmp_path, monkeypatch):
     manual.run(page.name, manual.blocks(page))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [manual.README, manual.RECIPES, *PAGES], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", text_of(page), flags=re.DOTALL)
     for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):

@@ -1,0 +1,167 @@
+"""Runs each program of docs/recipes.md on copies of the lines that the page shows."""
+
+import json
+import math
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import keras_hub
+import numpy as np
+import pytest
+
+from tests import manual
+
+pytestmark = pytest.mark.slow
+
+PAGE = manual.RECIPES.read_text(encoding="utf-8")
+SECTIONS = dict(re.findall(r"^## ([^\n]*)(.*?)(?=^## |\Z)", PAGE, re.DOTALL | re.MULTILINE))
+# A block that has a name after its language shows that file.
+FILES = dict(re.findall(r"^```\w+ (\S+)\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE))
+
+hub = keras_hub.models
+TINY = {"num_layers": 1, "hidden_dim": 32, "intermediate_dim": 32}
+LLAMA = {"num_query_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": True, **TINY}
+STAND_INS = {
+    "google-bert/bert-base-cased": lambda: hub.BertBackbone(28996, num_heads=1, **TINY),
+    "facebook/bart-base": lambda: hub.BartBackbone(50265, num_heads=1, dropout=0, **TINY),
+    "HuggingFaceTB/SmolLM2-135M": lambda: hub.Llama3Backbone(49152, **LLAMA),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": lambda: hub.Llama3Backbone(49152, **LLAMA),
+    "sentence-transformers/all-MiniLM-L6-v2": lambda: hub.BertBackbone(30522, num_heads=1, **TINY),
+}
+
+
+def program(title):
+    return "\n".join(code for code, _ in manual.blocks_in(SECTIONS[title]))
+
+
+def write(name, copies):
+    lines = FILES[name].splitlines(keepends=True)
+    header = int(name.endswith(("csv", "tsv")))
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("".join(lines[:header] + lines[header:] * copies), encoding="utf-8")
+
+
+def run(title):
+    """The recipe's model, after the recipe has run."""
+    names = {"__name__": "__main__"}
+    exec(compile(program(title), title, "exec"), names)
+    return names["model"]
+
+
+def last_loss(model):
+    return model.history.history["loss"][-1]
+
+
+def assert_saved(folder, backbone):
+    ids = np.arange(100, 104)[None]
+    x = {name: ids if "token_ids" in name else np.ones_like(ids) for name in backbone.input}
+    found, wanted = (keras.tree.flatten(each(x)) for each in (load_preset(folder), backbone))
+    np.testing.assert_allclose(found[0], wanted[0], atol=1e-4)
+
+
+load_preset = hub.Backbone.from_preset
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keras.utils.set_random_seed(0)
+
+
+@pytest.fixture
+def last_line(capsys):
+    return lambda: capsys.readouterr().out.splitlines()[-1]
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """Swaps each pretrained model for a tiny untrained one, which needs a higher learning rate."""
+
+    def backbone(preset):
+        return STAND_INS[preset.removeprefix("hf://")]()
+
+    def task(kind):
+        return lambda preset, **options: kind(backbone(preset), **options)
+
+    adamw = keras.optimizers.AdamW
+    monkeypatch.setattr(keras.optimizers, "AdamW", lambda rate: adamw(400 * rate))
+    monkeypatch.setattr(hub.Backbone, "from_preset", backbone)
+    monkeypatch.setattr(hub.CausalLM, "from_preset", task(hub.Llama3CausalLM))
+    monkeypatch.setattr(hub.Seq2SeqLM, "from_preset", task(hub.BartSeq2SeqLM))
+
+
+def test_pretrain_an_encoder():
+    write("corpus.txt", 100)
+    model = run("Pretrain an encoder")
+    assert last_loss(model) < math.log(30522) - 1
+    assert_saved("encoder", model.backbone)
+
+
+def test_tag_words(stand_ins, last_line):
+    write("tagged.jsonl", 40)
+    run("Tag words")
+    assert last_line() == "B-PER I-PER O O B-LOC"
+
+
+def test_answer_questions(stand_ins, last_line):
+    write("questions.jsonl", 40)
+    run("Answer questions")
+    assert last_line() == "Ada Lovelace"
+
+
+def test_translate(stand_ins, last_line):
+    write("sentences.tsv", 40)
+    model = run("Translate")
+    assert last_line() == "Die Katze schläft."
+    assert_saved("translator", model.backbone)
+
+
+def test_tune_a_chat_model(stand_ins, last_line):
+    write("chats.jsonl", 200)
+    model = run("Tune a chat model")
+    assert last_line() == "I am the ferry's timetable."
+    assert_saved("tuned", model.backbone)
+
+
+def test_the_readme_shows_that_program():
+    [[code, _]] = manual.blocks(manual.README)
+    assert program("Tune a chat model").startswith(code)
+
+
+def test_tune_on_preferences(stand_ins):
+    write("pairs.jsonl", 10)
+    model = run("Tune on preferences")
+    assert last_loss(model) < math.log(2) - 0.01
+    assert model.history.history["reward_accuracy"][-1] > 0.9
+    assert_saved("preferred", model.backbone)
+
+
+def test_train_on_code(stand_ins):
+    write("src/shapes.py", 250)
+    model = run("Train on code")
+    assert last_loss(model) < math.log(49152) - 1
+    assert_saved("coder", model.backbone)
+
+
+def test_train_with_the_jax_backend():
+    write("corpus.txt", 60)
+    report = "import json; print(json.dumps([keras.backend.backend(), model.history.history]))"
+    command = [sys.executable, "-c", f"{program('Train with the JAX backend')}\n{report}"]
+    backend, history = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+    assert backend == "jax"
+    assert history["loss"][-1] < math.log(50257) - 0.5
+
+
+def test_write_your_own_collator():
+    write("corpus.txt", 500)
+    # Always guessing the rate of 15% scores 0.42.
+    assert last_loss(run("Write your own collator")) < 0.3
+
+
+def test_serve_text(stand_ins, last_line):
+    write("reviews.csv", 40)
+    run("Serve text")
+    assert last_line() == "[b'good' b'bad']"

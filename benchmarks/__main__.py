@@ -4,7 +4,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-from benchmarks import harness, report, workload
+from benchmarks import harness, report
 
 SUITES = ("layer", "objective", "compat", "tokenizer", "data", "scaling")
 
@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
     arguments = vars(parser.parse_args(argv))
     suites, chart = arguments.pop("suite") or SUITES, arguments.pop("chart")
-    options = workload.ChatOptions(**arguments)
+    options = harness.Options(**arguments)
 
     print(report.HEADER)
     results = []

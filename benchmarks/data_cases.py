@@ -19,7 +19,6 @@ import transformers
 import keras_collators as kc
 from benchmarks.chat_training import read_conversations
 from benchmarks.harness import Case, Options, drain, flow
-from benchmarks.workload import ChatOptions
 
 BATCH_SIZE, WIDTH = 64, 512
 PACKED_WIDTH, PACKED_ROWS = 2048, 8
@@ -30,7 +29,7 @@ _CHATS, _CHAT_MODEL = 18_000, "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TURNS = 8  # In a chat that is made from lines of text.
 
 
-def cases(options: ChatOptions) -> Iterator[Case]:
+def cases(options: Options) -> Iterator[Case]:
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.tokenizer)
@@ -81,7 +80,7 @@ def _pack(options: Options, tokenizer: Any) -> Iterator[Case]:
     yield case(1, "once", 1)
 
 
-def _from_chats(options: ChatOptions, path: Path) -> Case:
+def _from_chats(options: Options, path: Path) -> Case:
     """Each round starts from the files alone: it loads the tokenizer, and keeps no cache or trace.
 
     The peer stops at packed rows, and makes no loss mask, as this template marks no replies.
@@ -137,7 +136,7 @@ def _trl() -> ModuleType | None:
     return None
 
 
-def _chats(options: ChatOptions) -> list[list[dict[str, str]]]:
+def _chats(options: Options) -> list[list[dict[str, str]]]:
     if options.chats:
         return read_conversations(options.chats)
     lines, roles = options.lines(), ("user", "assistant")

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -19,11 +18,6 @@ _REPEATED_CELLS = 2**25
 _FEWEST_BATCHES, _MOST_BATCHES = 12, 2000
 
 Example = dict[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class ChatOptions(Options):
-    chats: Path | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -47,7 +47,7 @@ from keras_collators.training import (
     normalize_weights,
 )
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AnswerExtractor",

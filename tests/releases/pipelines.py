@@ -125,7 +125,10 @@ PIPELINES = {
     "mix": lambda: collate(
         kc.data.mix([documents(), documents(40)], [1, 2], seed=3), masking(), 8, seed=0
     ),
-    "mix_by_tokens": lambda: pack(kc.data.mix([from_arrow(), documents(40)], by="tokens", seed=4)),
+    # Endless, or reading ahead would end it, and the checkpoint would lose its count of epochs.
+    "mix_by_tokens": lambda: pack(
+        kc.data.mix([from_arrow(), documents(40)], by="tokens", seed=4, stop="never")
+    ).take(40),
 }
 
 

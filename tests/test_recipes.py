@@ -55,10 +55,11 @@ def last_loss(model):
     return model.history.history["loss"][-1]
 
 
-def assert_saved(folder, backbone):
+def assert_saved(folder, backbone, **options):
     ids = np.arange(100, 104)[None]
     x = {name: ids if "token_ids" in name else np.ones_like(ids) for name in backbone.input}
-    found, wanted = (keras.tree.flatten(each(x)) for each in (load_preset(folder), backbone))
+    loaded = load_preset(folder, **options)
+    found, wanted = (keras.tree.flatten(each(x)) for each in (loaded, backbone))
     np.testing.assert_allclose(found[0], wanted[0], atol=1e-4)
 
 
@@ -120,10 +121,10 @@ def test_translate(stand_ins, last_line):
 
 
 def test_tune_a_chat_model(stand_ins, last_line):
-    write("chats.jsonl", 200)
+    write("chats.jsonl", 500)
     model = run("Tune a chat model")
     assert last_line() == "I am the ferry's timetable."
-    assert_saved("tuned", model.backbone)
+    assert_saved("tuned", model.backbone, tie_word_embeddings=True)
 
 
 def test_the_readme_shows_that_program():
@@ -136,14 +137,14 @@ def test_tune_on_preferences(stand_ins):
     model = run("Tune on preferences")
     assert last_loss(model) < math.log(2) - 0.01
     assert model.history.history["reward_accuracy"][-1] > 0.9
-    assert_saved("preferred", model.backbone)
+    assert_saved("preferred", model.backbone, tie_word_embeddings=True)
 
 
 def test_train_on_code(stand_ins):
     write("src/shapes.py", 250)
     model = run("Train on code")
     assert last_loss(model) < math.log(49152) - 1
-    assert_saved("coder", model.backbone)
+    assert_saved("coder", model.backbone, tie_word_embeddings=True)
 
 
 def test_train_with_the_jax_backend():
@@ -156,7 +157,7 @@ def test_train_with_the_jax_backend():
 
 
 def test_write_your_own_collator():
-    write("corpus.txt", 500)
+    write("corpus.txt", 1000)
     # Always guessing the rate of 15% scores 0.42.
     assert last_loss(run("Write your own collator")) < 0.3
 

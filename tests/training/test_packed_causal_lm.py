@@ -90,6 +90,18 @@ def test_lora_trains_the_original_through_a_packed_stream_and_saves(tmp_path):
     assert_close(keras.saving.load_model(tmp_path / "packed.keras", compile=False)(X), after)
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "value"),
+    [("Llama3", "tie_word_embeddings", True), ("QwenMoe", "router_aux_loss_coefficient", 0.5)],
+)
+def test_a_saved_model_keeps_what_keras_hub_s_config_omits(family, name, value, tmp_path):
+    task = decoder(family, **{name: value})
+    kc.PackedCausalLM(task).save(tmp_path / "packed.keras")
+    loaded = keras.saving.load_model(tmp_path / "packed.keras")
+    assert getattr(loaded.backbone, name) == value
+    assert_close(loaded(X), alone(task, DOCUMENTS))
+
+
 def test_dropout_and_the_experts_loss_follow_training():
     model = kc.PackedCausalLM(decoder("GPT2", dropout=0.5))
     assert np.array_equal(model(X), model(X))

@@ -1,5 +1,6 @@
 """Models that give each document of a packed row the logits that it has alone."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -73,7 +74,7 @@ class PackedCausalLM(WholeStepModel):
 
     def get_config(self) -> dict[str, Any]:
         cap = {"final_logit_cap": self.final_logit_cap} if self.final_logit_cap else {}
-        return {"name": self.name, "backbone": keras.layers.serialize(self.backbone), **cap}
+        return {"name": self.name, "backbone": _serialized(self.backbone), **cap}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "PackedCausalLM":
@@ -102,3 +103,12 @@ class PackedGPT2(PackedCausalLM):
 
     def _positions(self, inputs: Mapping[str, Tensor]) -> Tensor:
         return inputs["position_ids"]
+
+
+def _serialized(backbone: keras.Model) -> dict[str, Any]:
+    """With the arguments that KerasHub's configs omit, such as Llama's `tie_word_embeddings`."""
+    entry = keras.layers.serialize(backbone)
+    for name in inspect.signature(type(backbone).__init__).parameters:
+        if name not in entry["config"] and name in vars(backbone):
+            entry["config"][name] = getattr(backbone, name)
+    return entry

@@ -121,7 +121,9 @@ def test_translate(stand_ins, last_line):
 
 
 def test_tune_a_chat_model(stand_ins, last_line):
-    write("chats.jsonl", 500)
+    # The stand-in is too small to tell two prompts apart in a few steps, so one reply prevails.
+    first, second = FILES["chats.jsonl"].splitlines(keepends=True)
+    Path("chats.jsonl").write_text(first * 400 + second * 10, encoding="utf-8")
     model = run("Tune a chat model")
     assert last_line() == "I am the ferry's timetable."
     assert_saved("tuned", model.backbone, tie_word_embeddings=True)

@@ -26,7 +26,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
     arguments = vars(parser.parse_args(argv))
     suites, chart = arguments.pop("suite") or SUITES, arguments.pop("chart")
-    options = harness.Options(**arguments)
+    folders = tuple(arguments.pop("tokenizer_folders"))  # The options are a cache's key.
+    options = harness.Options(**arguments, tokenizer_folders=folders)
 
     print(report.HEADER)
     results = []

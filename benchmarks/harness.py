@@ -9,7 +9,7 @@ import dataclasses
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -33,7 +33,7 @@ class Options:
     grid: bool = False
     only: str = ""
     rounds: int = 7
-    tokenizer_folders: Sequence[Path] = ()
+    tokenizer_folders: tuple[Path, ...] = ()
 
     def lines(self) -> list[str]:
         """The lines of `text` that aren't blank, or else the paragraphs of Python's own help."""

@@ -108,8 +108,8 @@ def keras_hub(peer: tokenizers.Tokenizer, batches: Batches) -> dict[str, Run]:
     model = json.loads(peer.to_str())["model"]
     merges = [" ".join(pair) for pair in model["merges"]]
     seen = BytePairTokenizer(model["vocab"], merges)
-    found = seen(tf.constant(batches.texts))
-    found = found.to_list() if isinstance(found, tf.RaggedTensor) else found
+    # Through a map, as it is timed: an eager call takes another route.
+    found = tf.data.Dataset.from_tensors(batches.texts).map(seen).get_single_element().to_list()
     # It gets some whitespace and some characters wrong.
     if sum(map(list.__eq__, found, batches.ids)) < 0.9 * len(found):
         raise AssertionError("KerasHub's ids differ from the reference's on over 10% of lines.")

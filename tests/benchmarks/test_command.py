@@ -8,7 +8,8 @@ from benchmarks import harness, report
 
 def test_it_prints_a_row_and_draws_a_chart(tmp_path, capsys):
     chart = tmp_path / "chart.png"
-    command.main(["--suite", "layer", "--only", "flatten", "--rounds", "2", "--chart", str(chart)])
+    options = ["--rounds", "2", "--chart", str(chart), "--tokenizer-folders", str(tmp_path)]
+    command.main(["--suite", "layer", "--only", "flatten", *options])
     row = capsys.readouterr().out.splitlines()[-1]
     assert row.startswith("| Flattening | 64 x 512, longest |")
     assert "x transformers" in row

@@ -109,16 +109,20 @@ def to_text(definition: Fields) -> str:
     """Compact JSON. As strings, half a million merges take far less memory to read than pairs."""
     model = definition.get("model")
     merges = model.get("merges") if isinstance(model, dict) else None
-    if isinstance(merges, list) and all(map(_is_plain_pair, merges)):
-        merges[:] = map(" ".join, merges)
+    if isinstance(merges, list) and (joined := _joined_pairs(merges)):
+        merges[:] = joined
     return json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
 
 
-def _is_plain_pair(merge: object) -> bool:
-    match merge:
-        case [str(left), str(right)]:
-            return " " not in left and " " not in right
-    return False
+def _joined_pairs(merges: list[Any]) -> list[str]:
+    """Nothing, unless each merge is two strings without a space."""
+    if not set(map(type, merges)) <= {list, tuple} or set(map(len, merges)) != {2}:
+        return []
+    try:
+        joined = list(map(" ".join, merges))
+    except TypeError:
+        return []
+    return joined if "".join(joined).count(" ") == len(joined) else []
 
 
 def ids_of(vocabulary: Fields, tokens: list[Fields]) -> Fields:

@@ -20,7 +20,7 @@ from keras_collators.tokenizers.text.lookup import Table, fingerprints
 
 _NONE = -1
 _MAX_TRIAL_WORK = 2**25  # the sum of squared lengths of the pieces that are merged on loading
-_TRIAL_BATCH = 2**17  # letters
+_TRIAL_BATCH = 2**19  # letters
 _OWN_GROUPS, _SHARED_GROUPS = 384, 512
 
 

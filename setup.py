@@ -33,6 +33,8 @@ setup(
         "huggingface_hub>=0.34",
         "jinja2>=3.1.6",
         "sentencepiece>=0.2",
+        # KerasHub reads the weights of an hf:// preset with it, and doesn't require it.
+        "safetensors>=0.4.3",
     ],
     extras_require={
         "arrow": ARROW,

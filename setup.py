@@ -8,9 +8,10 @@ PACKAGE = (ROOT / "keras_collators" / "__init__.py").read_text(encoding="utf-8")
 COMMAND = "keras_collators_command"
 
 ARROW = ["pyarrow>=21"]
+AUDIO = ["soundfile>=0.13", "soxr>=0.5"]
 BEAM = ["apache-beam>=2.79"]
 PEERS = ["transformers>=5,<6", "tokenizers", "datasets>=4", "grain"]
-BENCHMARK = [*ARROW, *PEERS, "tiktoken", "gigatoken", "matplotlib", "psutil"]
+BENCHMARK = [*ARROW, *AUDIO, *PEERS, "pillow", "tiktoken", "gigatoken", "matplotlib", "psutil"]
 TEST = ["jax", "torch==2.13.0", "trl>=1.20", "pytest", "pytest-xdist", "ruff", "mypy"]
 TEST += ["pandas", "s3fs", "moto[server]", "megatron-core"]
 
@@ -46,6 +47,7 @@ setup(
     ],
     extras_require={
         "arrow": ARROW,
+        "audio": [*ARROW, *AUDIO],
         "beam": [*ARROW, *BEAM],
         "test": [*BENCHMARK, *BEAM, *TEST],
         "benchmark": BENCHMARK,

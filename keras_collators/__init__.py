@@ -32,6 +32,8 @@ from keras_collators.layers import (
     TokensToWords,
     UnpairedPreferenceCollator,
 )
+from keras_collators.media.audio_processor import AudioProcessor
+from keras_collators.media.image_processor import ImageProcessor
 from keras_collators.tokenizers import Detokenizer, Tokenizer, TokenizerSpec
 from keras_collators.training import (
     ChosenReward,
@@ -64,6 +66,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AnswerExtractor",
+    "AudioProcessor",
     "CausalLMCollator",
     "ChatTokenizer",
     "ChosenReward",
@@ -75,6 +78,7 @@ __all__ = [
     "FitFormat",
     "FlatteningCollator",
     "GRPOLoss",
+    "ImageProcessor",
     "KTOLoss",
     "MaskedAccuracy",
     "MaskedCrossentropy",

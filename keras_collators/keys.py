@@ -41,6 +41,14 @@ DECODER_COMPLETION_MASK = "decoder_completion_mask"
 INPUT_FEATURES = "input_features"
 INPUT_VALUES = "input_values"
 
+# Images and speech.
+IMAGES = "images"
+IMAGE = "image"
+PIXEL_VALUES = "pixel_values"
+VISION_MASK = "vision_mask"
+AUDIO = "audio"
+SAMPLING_RATE = "sampling_rate"
+
 # Several texts in an example.
 FIRST_IDS = "first_ids"
 SECOND_IDS = "second_ids"

@@ -12,7 +12,7 @@ import keras_collators as kc
 ROOT = Path(kc.__file__).parent
 EVERYWHERE = {*sys.stdlib_module_names, "numpy", "tensorflow", "keys"}
 BASICS = {"keras", "ops", "arguments", "migrations", "features", "base_layer"}
-ABOVE = {*BASICS, "tokenizers", "chat", "layers", "data"}
+ABOVE = {*BASICS, "tokenizers", "media", "chat", "layers", "data"}
 AT_THE_TOP = {
     "keys": set(),
     "ops": set(),
@@ -21,8 +21,9 @@ AT_THE_TOP = {
     "features": {"ops"},
     "base_layer": {"keras", "ops", "features"},
     "tokenizers": BASICS,
-    "chat": {*BASICS, "tokenizers"},
-    "layers": {*BASICS, "tokenizers", "chat"},
+    "media": {*BASICS, "tokenizers"},
+    "chat": {*BASICS, "tokenizers", "media"},
+    "layers": {*BASICS, "tokenizers", "media", "chat"},
     "data": {"keras", "ops", "arguments", "migrations", "features"},
     "training": ABOVE,
     "inspection": {*ABOVE, "training"},
@@ -39,7 +40,10 @@ WHEN_FIRST_USED = {
     "chat": {"jinja2"},
     "compat": {"torch"},
     "command": {"subcommands"},
-    "data": {"pyarrow", "datasets", "fsspec", "filelock", "tqdm", "apache_beam", "__version__"},
+    "data": {
+        *("pyarrow", "datasets", "fsspec", "filelock", "tqdm", "apache_beam", "__version__"),
+        *("soundfile", "soxr"),
+    },
     "training": {"jax", "keras_hub", "keras_nlp", "tensorflow_text"},
 }
 FORBIDDEN = ("keras.src", "tensorflow.python", "py_function", "numpy_function")

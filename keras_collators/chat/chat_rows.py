@@ -130,7 +130,8 @@ def _without_emptied(found: RenderedRows, count: int, limit: int) -> RenderedRow
         prompts, masks = 0, [keys.COMPLETION_MASK]
     is_emptied = np.zeros(count, bool)
     for mask in (features[name] for name in masks):
-        is_cut = np.bincount(sources, prompts + mask.row_lengths() >= limit, count) > 0
+        lengths = mask.row_lengths()
+        is_cut = np.bincount(sources, (prompts + lengths >= limit) | (lengths == 0), count) > 0
         is_emptied |= is_cut & (np.bincount(sources, tf.reduce_sum(mask, 1), count) == 0)
     cause = f"max_length={limit} cuts off all that it has to train on. Raise that, or give none"
     failures = found.failures | dict.fromkeys(np.flatnonzero(is_emptied).tolist(), cause)

@@ -209,4 +209,11 @@ def _split_pairs(rows: TokenRows, max_length: int) -> tuple[TokenRows, TokenRows
     ends = tf.minimum(tf.minimum(replies[:count], replies[count:]), limit)
     prompts = chosen.cut(zeros, ends)
     ends = prompts.first(prompts.ids != rejected.cut(zeros, ends).ids)
+    # A pair that is cut before its sides differ prefers nothing, so it loses both answers.
+    lengths = indexing.lengths_of(rows.splits)
+    common = tf.minimum(tf.minimum(lengths[:count], lengths[count:]), limit)
+    starts = chosen.cut(zeros, common)
+    alike = starts.first(starts.ids != rejected.cut(zeros, common).ids)
+    is_cut = tf.maximum(lengths[:count], lengths[count:]) > limit
+    limit = tf.where(is_cut & (alike == limit), 0, limit)
     return chosen.cut(zeros, ends), chosen.cut(ends, limit), rejected.cut(ends, limit)

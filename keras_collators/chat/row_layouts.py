@@ -229,12 +229,12 @@ class RowReader:
             for at, parsed in enumerate(messages)
             if train_on == "all" or (at >= start and parsed.message.role in roles)
         ]
-        if not chosen and not settings.is_serving:
-            raise Refusal(complaints.no_reply(roles))
         if settings.train_on in ("assistant", "last") and not settings.is_serving:
             for at, role in enumerate(parsed.message.role for parsed in messages):
-                if not self._spellings.is_known_role(role):
+                if role not in self._spellings.known_roles:
                     raise Refusal(f"{name_of(at, role)} {complaints.unknown_role(role)}")
+        if not chosen and not settings.is_serving:
+            raise Refusal(complaints.no_reply(roles))
         trained = [at for at in chosen if messages[at].message.weight]
         weighed = {*trained[-1:]} if train_on == "last" else {*trained}
         if is_pair and {messages[at].message.weight for at in weighed} != {1}:

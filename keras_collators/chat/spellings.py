@@ -114,6 +114,7 @@ class Spellings:
     Attributes:
         columns: The user's names for columns, fields and roles, each with ours or None.
         roles: The role that each lower-case name stands for.
+        known_roles: Ours, and the words that the template may take for one.
         users: The roles in which the user speaks.
         variables: The columns beside `VARIABLES` that the template reads as variables.
         read_fields: The fields for which the template's source asks a message.
@@ -144,12 +145,10 @@ class Spellings:
             n.lower(): self.roles[meant] for n, meant in columns.items() if meant in ROLES
         }
         self.users = ("user", self.roles["human"])
+        self.known_roles = {*self.roles.values(), *self._quoted}
 
     def role(self, given: str) -> str:
         return self.roles.get(given.lower(), given)
-
-    def is_known_role(self, role: str) -> bool:
-        return role in self.roles.values() or role in self._quoted
 
     def of_row(self, row: Mapping[Any, Any]) -> dict[str, Any]:
         """The columns that bear on the result, by our names."""

@@ -280,7 +280,15 @@ class TensorLayouts:
         chosen = ~messages.in_prompt & messages.has_role(roles) | (train_on == "all")
         is_plain = messages.note == ""
         if not settings.is_serving:
-            self._require(self._any(messages, chosen | ~is_plain), complaints.no_reply(roles))
+            has_reply = self._any(messages, chosen | ~is_plain)
+            is_known = messages.has_role(sorted(self._spellings.known_roles))
+            problem = complaints.about("{}", "message {} ({}) " + complaints.unknown_role("..."))
+            places = (messages.row, messages.places(), messages.role)
+            named = checks.require_each(
+                is_known | tf.gather(has_reply, places[0]), problem, *places
+            )
+            with tf.control_dependencies(named):
+                self._require(has_reply, complaints.no_reply(roles))
         trained = chosen & (messages.weight > 0)
         if train_on == "last":
             counts = indexing.splits_of(tf.cast(trained, tf.int32))

@@ -153,17 +153,23 @@ class Reader:
         """Lined-up features as ragged rows with no padding."""
         return dropping.keep_tokens(tokens, self.inside(tokens))
 
-    def line_up(self, tokens: Mapping[str, Feature], key: str = INPUT_IDS) -> dict[str, Feature]:
-        """Gives every feature the form and the lengths of the ids, which errors call `key`."""
+    def line_up(
+        self, tokens: Mapping[str, Feature], key: str = INPUT_IDS, fix: str = ""
+    ) -> dict[str, Feature]:
+        """Gives every feature the form and the lengths of the ids, which errors call `key`.
+
+        `fix` is the way out, where a feature can have no other role.
+        """
         ids = tokens[INPUT_IDS]
         lined_up = {INPUT_IDS: ids}
         # The mask goes first: ragged features beside dense ids follow it.
         for name in sorted(tokens.keys() - {INPUT_IDS}, key=lambda n: (n != ATTENTION_MASK, n)):
             feature = self._checked(name, tokens[name])
             fill = self.fill(name, feature)
-            problem = (
-                f"{self.owner}: per-token features must be as long as `{key}`, and `{name}` is "
-                f'not. Fix its lengths, or say what it is: features={{"{name}": "example"}} for '
+            problem = f"{self.owner}: per-token features must be as long as `{key}`, and `{name}` "
+            problem += "is not. " + (
+                fix
+                or f'Fix its lengths, or say what it is: features={{"{name}": "example"}} for '
                 'one value of any shape, or "target" for a sequence of its own length. '
             )
             if getattr(feature, "ragged_rank", 0) > 1:

@@ -15,6 +15,7 @@ from keras_collators.inspection.texts import (
 )
 from keras_collators.keys import (
     ADVANTAGES,
+    BRANCH_IDS,
     COMPLETION_MASK,
     DECODER_COMPLETION_MASK,
     DECODER_INPUT_IDS,
@@ -24,6 +25,7 @@ from keras_collators.keys import (
     LOSS_WEIGHTS,
     PREFIX_MASK,
 )
+from keras_collators.training.tasks import PAIRED
 
 Evidence = collections.Counter[str]
 
@@ -52,16 +54,29 @@ def gather(batch: Audited) -> Evidence:
 
 
 def of_answers(batch: Audited) -> dict[str, int]:
-    """What KTO's labels and the advantages of sampled answers have to teach."""
+    """What pairs, KTO's labels and the advantages of sampled answers have to teach."""
     if ADVANTAGES in batch.batch:
         moves = np.count_nonzero(batch.alone.array(ADVANTAGES), axis=1) > 0
         return {"sampled": len(moves), "no_advantage": _count(~moves)}
     if KL_MASK not in batch.batch:
-        return {}
+        return {"equal_pairs": _equal_pairs(batch)} if batch.task in PAIRED else {}
     label, text = batch.array(LABEL), batch.texts[INPUT_IDS]
     label = label[text.real][text.starts] if label.ndim == 2 else label
     alone = not batch.array(KL_MASK).any()
     return {"judged": len(label), "good": _count(label), "alone": len(label) * alone}
+
+
+def _equal_pairs(batch: Audited) -> int:
+    text, branches = batch.texts[INPUT_IDS], batch.array(BRANCH_IDS)
+    if branches.shape != text.ids.shape:
+        texts = [ids[real].tolist() for ids, real in zip(text.ids, text.real, strict=True)]
+        pairs = zip(texts, texts[len(texts) // 2 :], batch.target_counts, strict=False)
+        return sum(bool(count) and chosen == rejected for chosen, rejected, count in pairs)
+    documents = (np.split(each[text.real], text.starts[1:]) for each in (text.ids, branches))
+    return sum(
+        bool(own.any()) and np.array_equal(ids[own == 1], ids[own == 2])
+        for ids, own in zip(*documents, strict=True)
+    )
 
 
 def _count(flags: np.ndarray) -> int:

@@ -105,6 +105,11 @@ def raised(found: Evidence, repeats: Repeats, task: str, vocabulary: Vocabulary)
             f"{found['no_advantage']:,} of {found['sampled']:,} answers have no advantage, and "
             "teach nothing. Sample at a higher temperature, or reward partial success."
         )
+    if count := found["equal_pairs"]:
+        flags["equal_answers"] = (
+            f"Pairs whose two answers are the same: {count:,}. They prefer nothing, and count as "
+            "misses in the accuracy. Drop those rows."
+        )
     if found["judged"] > 1 and found["good"] in (0, found["judged"]):
         flags["one_label"] = (
             f"All {found['judged']:,} answers are labelled {'good' if found['good'] else 'bad'}. "

@@ -32,6 +32,8 @@ class AnswersCollator(Collator):
     """
 
     next_token_labels = True
+    # Whether the two answers of `_join_two` teach only by what differs between them.
+    compares_answers = False
 
     def __init__(self, tokenizer: Any, *, share_prompt: bool = False, **kwargs: Any) -> None:
         super().__init__(tokenizer, **kwargs)
@@ -80,16 +82,21 @@ class AnswersCollator(Collator):
             # Both answers must follow one prompt, and it keeps at least its last token.
             prompt = prompt.cut(tf.minimum(prompt.length, tf.maximum(limit - needed, 1)), "left")
 
+        if limit:
+            room = tf.maximum(limit - prompt.length, 0)
+            kept = tf.minimum(first.length, room), tf.minimum(second.length, room)
+            if self.share_prompt:  # A cut at the row's end would take from the second answer alone.
+                kept = pairing.longest_first(first.length, second.length, room)
+            if self.compares_answers:
+                kept = _unless_cut_alike(segments, first, second, *kept)
+            first, second = first.cut(kept[0], "right"), second.cut(kept[1], "right")
+
         if not self.share_prompt:
             both = [pairing.stack(prompt, prompt)], [pairing.stack(first, second)]
             is_answer = segments.join(*both, padder.layout, width)
             height = rows.size(is_answer, 0)
             in_second = is_answer & (tf.range(height) >= height // 2)[:, tf.newaxis]
             return self._marks(batch, segments, is_answer), in_second
-        if limit:  # A cut at the row's end would take from the second answer alone.
-            room = tf.maximum(limit - prompt.length, 0)
-            kept = pairing.longest_first(first.length, second.length, room)
-            first, second = first.cut(kept[0], "right"), second.cut(kept[1], "right")
         is_answer = segments.join([prompt], [first, second], padder.layout, width)
         in_second = is_answer & (rows.count_so_far(is_answer) > first.length[:, tf.newaxis])
         numbers = tf.cast(is_answer, segments.dtype) + tf.cast(in_second, segments.dtype)
@@ -114,3 +121,14 @@ class AnswersCollator(Collator):
             f"{type(self).__name__} got an answer with no prompt, so nothing would predict its "
             "first token. Give each a prompt, if only BOS.",
         )
+
+
+def _unless_cut_alike(
+    segments: Segments, first: Stretch, second: Stretch, *kept: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The `kept` lengths, or 0 for both where the cut leaves nothing that tells them apart."""
+    common = tf.minimum(*kept)
+    is_cut = (common < first.length) & (common < second.length)
+    is_cut |= tf.equal(*kept) & tf.not_equal(first.length, second.length)
+    is_tie = is_cut & segments.begin_alike(first, second, common)
+    return tf.where(is_tie, 0, kept[0]), tf.where(is_tie, 0, kept[1])

@@ -19,7 +19,8 @@ class PreferenceCollator(AnswersCollator):
     `rejected_assistant_masks`, as `ChatTokenizer` makes them, only the tokens that they mark have
     labels. Per-example features stay `[batch]`. Takes
     `PaddingCollator`'s arguments: `truncation_side="left"` cuts the prompt, alike for both answers,
-    and the ends of the answers only when one token of it is left.
+    and the ends of the answers only when one token of it is left. A pair that is cut before its
+    answers differ loses both.
 
     Args:
         share_prompt: A pair is one row: the prompt once, then both answers, with `branch_ids` of
@@ -37,6 +38,7 @@ class PreferenceCollator(AnswersCollator):
 
     reads = dict.fromkeys((PROMPT_IDS, CHOSEN_IDS, REJECTED_IDS), "target")
     writes = {COMPLETION_MASK: "token", LABELS: "token"}
+    compares_answers = True
 
     def prepare(self, batch: Batch) -> Outputs:
         for mask in labels.COMPLETION_KEYS:

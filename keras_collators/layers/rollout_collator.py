@@ -34,6 +34,7 @@ from keras_collators.ops.pairing import Stretch
 
 _OWNER = "RolloutCollator"
 _SCORES = (OLD_PER_TOKEN_LOGPS, REF_PER_TOKEN_LOGPS)
+_ONE_A_TOKEN = "Give it a value for each token of the answer, with its stop token and tool results."
 _PADDING = f"completion_{ATTENTION_MASK}"
 
 
@@ -157,7 +158,8 @@ class RolloutCollator(AnswersCollator):
             tokens[ATTENTION_MASK if name == _PADDING else name] = tf.cast(values, kind)
         # Answers grow to the right, on whichever side their prompts are padded.
         reader = dataclasses.replace(reader, padding_side="right")
-        tokens = reader.line_up(tokens, COMPLETION_IDS)
+        with tf.control_dependencies(_check_lengths(tokens, groups)):
+            tokens = reader.line_up(tokens, COMPLETION_IDS, f"{_ONE_A_TOKEN} ")
         masks = [tokens.pop(name) for name in WRITTEN_MASKS if name in tokens]
         ids = tokens[INPUT_IDS]
         trained = tf.ones_like(rows.as_ragged(ids).values)
@@ -205,6 +207,20 @@ class RolloutCollator(AnswersCollator):
         )
         known = tf.where(present, values, math.nan)
         return branches.advantages(known, group, count, self.scale_rewards)
+
+
+def _check_lengths(tokens: rows.Rows, groups: tf.Tensor) -> list[tf.Operation]:
+    """Names the group and the answer, which `line_up` doesn't know."""
+    ids, checked = tokens[INPUT_IDS], []
+    for name in sorted(tokens.keys() - {INPUT_IDS}) if isinstance(ids, tf.RaggedTensor) else ():
+        own, wanted = rows.lengths(rows.as_ragged(tokens[name])), rows.lengths(ids)
+        checked += checks.require_each(
+            tf.equal(own, wanted),
+            f"{_OWNER}: in group {{}}, answer {{}} has {{}} tokens and {{}} values of `{name}`. "
+            + _ONE_A_TOKEN,
+            *(*rows.locate(groups, rows.size(wanted, 0)), wanted, own),
+        )
+    return checked
 
 
 def _of_answers(name: str, feature: rows.Feature, groups: tf.Tensor, rank: int) -> rows.Feature:

@@ -93,6 +93,13 @@ class Segments:
         pool = tf.concat([text[INPUT_IDS].values for text in self._texts], 0)
         return rows.gather(pool, index, real, 0), real
 
+    def begin_alike(self, first: Stretch, second: Stretch, counts: tf.Tensor) -> tf.Tensor:
+        """For each row, whether the two have the same ids in their first `counts` places."""
+        pool = tf.concat([*(text[INPUT_IDS].values for text in self._texts), [0]], 0)
+        a, b = (tf.gather(pool, rows.ranges(s.start, counts, self.size)) for s in (first, second))
+        differences = tf.gather(rows.running_total(a != b), rows.running_total(counts))
+        return tf.equal(differences[1:], differences[:-1])
+
     def join(
         self,
         head: Sequence[Stretch],

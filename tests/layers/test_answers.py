@@ -179,7 +179,11 @@ def test_what_would_part_an_answer_from_its_score_is_refused():
         ("no prompt", rollouts, group | {"prompt_ids": [[]]}),
         ("`rewards` for each answer", rollouts, group | {"rewards": [[1]]}),
         ("`rewards` for each answer", rollouts, group | {"rewards": [1, 0]}),
-        ("as long as `completion_ids`", rollouts, group | {"tool_mask": [[[1], [1, 1]]]}),
+        (
+            "answer 0 has 2 tokens and 1 values of `tool_mask`",
+            rollouts,
+            group | {"tool_mask": [[[1], [1, 1]]]},
+        ),
         ("Remove yours", rollouts, group | {"advantages": [[1, -1]]}),
         ("infinite", rollouts, group | {"rewards": [[1, np.inf]]}),
         ("at least two", rollouts, group | {"completion_ids": [[[6]]], "rewards": [[1]]}),
@@ -192,3 +196,39 @@ def test_what_would_part_an_answer_from_its_score_is_refused():
     for message, layer, batch in mistakes:
         with pytest.raises(ValueError, match=message):
             layer(batch)
+
+
+@pytest.mark.parametrize("share_prompt", [False, True])
+def test_a_pair_that_is_cut_before_its_answers_differ_loses_both(share_prompt):
+    chosen = [[6, 7, 8, 2], [6, 8, 8, 2], [6, 2], [6, 2]]
+    rejected = [[6, 7, 9, 2], [6, 9, 9, 2], [6, 7, 9, 2], [6, 2]]
+    pairs = {"prompt_ids": [[5]] * 4, "chosen_ids": chosen, "rejected_ids": rejected}
+    limit = 5 if share_prompt else 3
+    batch = kc.PreferenceCollator(SPEC, max_length=limit, share_prompt=share_prompt)(pairs)
+    counts = kc.count_targets(batch, "preference").numpy().reshape(-1, 4).sum(0)
+    assert counts.tolist() == [0, 4, 4, 4]
+    flag = kc.describe(batch, SPEC, "preference").flags["equal_answers"]
+    assert flag.startswith("Pairs whose two answers are the same: 1.")
+
+
+def test_a_chat_cut_before_its_replies_differ_loses_both():
+    tokenizer = kc.Tokenizer.from_vocabulary(
+        ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "user", "assistant", "a", "b"]
+    )
+    template = "{% for m in messages %}{{ m.role }} {{ m.content }}[SEP]{% endfor %}"
+    layer = kc.ChatTokenizer(tokenizer, chat_template=template, max_length=6)
+    pairs = {"prompt": ["a"] * 2, "chosen": ["a a a", "a a a"], "rejected": ["a a b", "a b b"]}
+    for found in (layer(pairs), layer.render(pairs)):
+        assert found["chosen_ids"].to_list() == [[], [6, 6]]
+    unknown = [{"role": "user", "content": "a"}, {"role": "chosen_gpt", "content": "b"}]
+    tensors = {key: tf.constant([[m[key] for m in unknown]]) for key in unknown[0]}
+    for given in (unknown, tensors):
+        with pytest.raises(ValueError, match="message 1 .*chosen_gpt.* has a role that neither"):
+            layer(given)
+
+
+def test_log_probs_of_another_length_name_their_answer():
+    groups = {"prompt_ids": [[5], [6]], "completion_ids": [[[6], [7]], [[8], [9, 2]]]}
+    groups |= {"rewards": [[0, 1]] * 2, "old_per_token_logps": [[[-1.0], [-1.0]]] * 2}
+    with pytest.raises(ValueError, match="in group 1, answer 1 has 2 tokens and 1 values"):
+        kc.RolloutCollator(SPEC)(groups)

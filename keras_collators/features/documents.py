@@ -79,7 +79,7 @@ def restarts(tokens: rows.Rows) -> tf.Tensor:
     return rows.firsts(positions) | counts_anew(positions)
 
 
-def positions_after_left_cut(tokens: rows.Rows, limit: int) -> tf.RaggedTensor:
+def positions_after_left_cut(tokens: rows.Rows, limit: rows.Size) -> tf.RaggedTensor:
     """`position_ids` that begin as they do now, once rows lose all but their last `limit` tokens.
 
     positions  0 1 2 3 0 1    limit 4

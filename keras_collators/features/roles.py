@@ -5,7 +5,16 @@ from collections.abc import Mapping
 
 from keras_collators.features import table
 from keras_collators.features.table import Role
-from keras_collators.keys import DECODER_INPUT_IDS, INPUT_IDS, LABEL, LOSS_WEIGHTS
+from keras_collators.keys import (
+    DECODER_INPUT_IDS,
+    INPUT_IDS,
+    LABEL,
+    LOSS_WEIGHTS,
+    PIXEL_POSITION_IDS,
+    PROMPT_VISION_MASK,
+    VISION_INDICES,
+    VISION_MASK,
+)
 from keras_collators.ops.rows import Feature
 
 
@@ -39,6 +48,8 @@ def role_of(
     role = expected.get(name, key.role if key else None)
     if role in (None, "position"):
         return role
+    if name in table.IMAGE_KEYS and name not in expected and _is_media(feature, batch):
+        return "media"
     # Some names, such as `labels`, are in use both for a sequence and for a single value.
     rank = feature.shape.rank
     if rank is not None and rank < (key.rank or 0 if key and role == "token" else 2):
@@ -52,3 +63,14 @@ def role_of(
     if name == LOSS_WEIGHTS and name not in expected and (labels := table.label_key(batch)):
         return "target" if role_of(labels, batch, features, expected) == "target" else "token"
     return role
+
+
+def _is_media(images: Feature, batch: Mapping[str, Feature]) -> bool:
+    """Whether these are a list for each row, beside a mask of their tokens.
+
+    The same names are in use for one image an example. KerasHub's `vision_indices` place each
+    slot themselves, so there the slots must stay as they are.
+    """
+    axes = 0 if images.dtype.name == "string" else 2 if PIXEL_POSITION_IDS in batch else 3
+    has_mask = VISION_MASK in batch or PROMPT_VISION_MASK in batch
+    return has_mask and VISION_INDICES not in batch and images.shape.rank == 2 + axes

@@ -8,7 +8,7 @@ from keras_collators import keys
 from keras_collators.ops import labels
 from keras_collators.ops.labels import IGNORED
 
-Role = Literal["token", "target", "example", "position"]
+Role = Literal["token", "target", "example", "position", "media"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
 
@@ -36,6 +36,8 @@ def _each(key: Key, *names: str) -> dict[str, Key]:
 
 # The cell that each token came from, as a layer and as `pack` number them.
 SOURCE, PACKED_SOURCE = "_source_cell", "_source_of_token"
+# The image that each placeholder stands for, from 1, while a layer moves tokens.
+IMAGE_NUMBER = "_image_number"
 
 # What a loss reads for a pair of answers. Packing puts these on the pair's tokens.
 ANSWER_VALUES = (
@@ -48,6 +50,7 @@ ANSWER_MARKS = (keys.BRANCH_IDS, keys.KL_MASK, keys.ADVANTAGES)
 KEYS: dict[str, Key] = {
     SOURCE: Key("token", -1),
     PACKED_SOURCE: Key("token", -1),
+    IMAGE_NUMBER: Key("token"),
     # Text. `roles.py` has the rules by which labels and their weights take other roles.
     keys.INPUT_IDS: Key("token", None, like_ids=True, rank=None),
     keys.LABELS: Key("token", IGNORED, like_ids=True),
@@ -113,14 +116,18 @@ KEYS: dict[str, Key] = {
     keys.CONTEXT_MASK: Key("token"),
     **_each(Key("example", -1), keys.ANSWER_START, keys.ANSWER_END, "answers.answer_start"),
     **_each(Key("example"), keys.CONTEXT, keys.ANSWER_TEXT, keys.WINDOW_SPAN, "answers.text"),
-    # Layout, vision and speech processors.
+    # Layout, vision and speech processors. `roles.py` says when images are media.
+    keys.VISION_MASK: Key("token"),
+    keys.PROMPT_VISION_MASK: Key("target"),
+    keys.PIXEL_POSITION_IDS: Key("example", -1),
     **_each(Key("token", rank=3), "bbox xpath_tags_seq xpath_subs_seq cross_attention_mask"),
     **_each(Key("target"), "qformer_input_ids qformer_attention_mask"),
     **_each(
         Key("example"),
         keys.INPUT_FEATURES,
         keys.INPUT_VALUES,
-        "image pixel_values pixel_values_videos pixel_mask pixel_attention_mask image_sizes "
+        *(keys.IMAGE, keys.IMAGES, keys.PIXEL_VALUES),
+        "pixel_values_videos pixel_mask pixel_attention_mask image_sizes "
         "image_grid_thw video_grid_thw aspect_ratio_ids aspect_ratio_mask flattened_patches "
         "input_features_mask feature_attention_mask audio_attention_mask is_longer "
         "speaker_embeddings",
@@ -144,12 +151,13 @@ KEYS: dict[str, Key] = {
     **_each(
         Key("token"),
         keys.PADDING_MASK,
-        "segment_ids encoder_padding_mask response_mask vision_mask audio_mask",
+        keys.RESPONSE_MASK,
+        "segment_ids encoder_padding_mask audio_mask",
     ),
     keys.DECODER_TOKEN_IDS: Key("target", None),
     **_each(Key("target"), keys.DECODER_PADDING_MASK, "mask_ids mask_weights"),
-    **_each(Key("position", IGNORED), "vision_indices audio_indices"),
-    **_each(Key("example"), "images encoder_features audio_mel audio_mel_mask"),
+    **_each(Key("position", IGNORED), keys.VISION_INDICES, "audio_indices"),
+    **_each(Key("example"), "encoder_features audio_mel audio_mel_mask"),
 }
 
 # In the order in which they claim the name `labels`.
@@ -160,6 +168,8 @@ COMPLETION_KEYS = labels.COMPLETION_KEYS
 WRITTEN_MASKS = (keys.COMPLETION_MASK, keys.TOOL_MASK, "env_mask")
 # What a speech model reads in place of ids.
 AUDIO_KEYS = (keys.INPUT_FEATURES, keys.INPUT_VALUES)
+# A row's images, encoded or as a model reads them.
+IMAGE_KEYS = (keys.IMAGES, keys.PIXEL_VALUES, keys.PIXEL_POSITION_IDS)
 # Where an answer begins in its context, in characters.
 ANSWER_STARTS = (keys.ANSWER_START, "answers.answer_start")
 # These describe the columns of one batch, so moving its tokens makes them stale.

@@ -90,6 +90,9 @@ class AnswersCollator(Collator):
             if self.compares_answers:
                 kept = _unless_cut_alike(segments, first, second, *kept)
             first, second = first.cut(kept[0], "right"), second.cut(kept[1], "right")
+            prompt = segments.without_cut_images(
+                prompt.cut(tf.minimum(prompt.length, limit), "right")
+            )
 
         if not self.share_prompt:
             both = [pairing.stack(prompt, prompt)], [pairing.stack(first, second)]

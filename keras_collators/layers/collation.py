@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from keras_collators.features import documents, mistakes, table, tracking, undeclared
+from keras_collators.features import documents, media, mistakes, table, tracking, undeclared
 from keras_collators.features.batch import Batch
 from keras_collators.features.structs import Paths
 from keras_collators.features.table import Role
@@ -47,6 +47,7 @@ class Collation:
     moves_tokens: bool
     return_position_ids: bool
     position_ids_start: int
+    max_images: int | None
     kernel: compilation.Kernel | None
     settings: str
 
@@ -66,17 +67,8 @@ class Collation:
         if INPUT_IDS in batch:
             self._review(batch, table.label_key(features))
         self._free_labels(batch, features)
-        laid_out = False
-        if self.prepare:
-            doubts = self._doubts(batch) if self.moves_tokens else []
-            with tracking.following(batch, reader, self.moves_tokens, self.writes, doubts):
-                laid_out = self._prepare(self.prepare, batch, seed)
-        scratch = [name for name in batch if name.startswith("_") and name not in features]
-        if INPUT_IDS in batch:
-            moves = not laid_out and (self.moves_tokens or self.padder.rearranges)
-            doubts = [] if laid_out else self._doubts(batch)
-            with tracking.following(batch, reader, moves, self.writes, doubts):
-                self._pad_and_transform(batch, seed, laid_out, scratch)
+        with media.following(batch, reader, self.max_images, self.moves_tokens):
+            self._lay_out(batch, features, seed)
         batch.update({name: reader.dense(name, feature) for name, feature in batch.items()})
         if SEQ_LENGTHS in batch and DOCUMENT_IDS in batch and not self.moves_tokens:
             batch[SEQ_LENGTHS] = documents.recounted(batch[SEQ_LENGTHS], batch[DOCUMENT_IDS])
@@ -85,6 +77,19 @@ class Collation:
         if LABELS in self.writes and self.next_token_labels is not None:
             batch.next_token_labels = self.next_token_labels
         return batch
+
+    def _lay_out(self, batch: Batch, given: Mapping[str, Feature], seed: tf.Tensor | None) -> None:
+        reader, laid_out = self.padder.reader, False
+        if self.prepare:
+            doubts = self._doubts(batch) if self.moves_tokens else []
+            with tracking.following(batch, reader, self.moves_tokens, self.writes, doubts):
+                laid_out = self._prepare(self.prepare, batch, seed)
+        scratch = [name for name in batch if name.startswith("_") and name not in given]
+        if INPUT_IDS in batch:
+            moves = not laid_out and (self.moves_tokens or self.padder.rearranges)
+            doubts = [] if laid_out else self._doubts(batch)
+            with tracking.following(batch, reader, moves, self.writes, doubts):
+                self._pad_and_transform(batch, seed, laid_out, scratch)
 
     def _free_labels(self, batch: Batch, given: Mapping[str, Feature]) -> None:
         """Keeps an example's label as `label`, where the layer writes `labels` of its own."""

@@ -84,6 +84,7 @@ class Collator(TensorLayer):
         truncation_side: str = "right",
         return_position_ids: bool = False,
         position_ids_start: int = 0,
+        max_images: int | None = None,
         pad_values: options.PadValues | None = None,
         features: Mapping[str, Role] | None = None,
         **kwargs: Any,
@@ -101,6 +102,7 @@ class Collator(TensorLayer):
         self.truncation_side = check.choice("truncation_side", truncation_side, _SIDES)
         self.return_position_ids = check.flag("return_position_ids", return_position_ids)
         self.position_ids_start = check.integer("position_ids_start", position_ids_start, 0)
+        self.max_images = check.optional("max_images", max_images)
         self.pad_values = options.checked_pad_values(title, pad_values)
         self.features = options.checked_features(title, features)
         table.checked_roles(title, {**self.reads, **self.may_read, **self.writes}, "writes")
@@ -170,6 +172,7 @@ class Collator(TensorLayer):
             moves_tokens=self.moves_tokens,
             return_position_ids=self.return_position_ids,
             position_ids_start=self.position_ids_start,
+            max_images=self.max_images,
             kernel=self._kernel if self.jit_transform else None,
             settings=repr([*settings, paths]),
         )

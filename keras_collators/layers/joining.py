@@ -5,10 +5,11 @@ import tensorflow as tf
 from keras_collators.features import mistakes
 from keras_collators.features.batch import Batch
 from keras_collators.features.reader import Reader
-from keras_collators.keys import INPUT_IDS, LABELS
+from keras_collators.keys import INPUT_IDS, LABELS, VISION_MASK
 from keras_collators.layers.padder import Padder
 from keras_collators.migrations.iterator_checkpoints import keep_map_sequential
-from keras_collators.ops import checks, dropping, prompts, rows
+from keras_collators.ops import checks, dropping, prompts, rows, splitting
+from keras_collators.ops.image_spans import ImageSpans
 from keras_collators.ops.padding import Layout
 from keras_collators.ops.splitting import FindPrompts
 
@@ -35,7 +36,12 @@ def labels_before_cut(batch: Batch, layout: Layout, bos_id: int | None) -> rows.
 
 
 def limited(
-    ragged: rows.Rows, padder: Padder, overlong: str, shifted: bool, bos_id: int | None
+    ragged: rows.Rows,
+    padder: Padder,
+    overlong: str,
+    shifted: bool,
+    bos_id: int | None,
+    max_images: int | None = None,
 ) -> rows.Rows:
     """The token features, once `overlong` has dealt with the long rows that it doesn't split."""
     layout, limit = padder.layout, padder.layout.max_length
@@ -43,7 +49,10 @@ def limited(
         return ragged
     lengths = rows.lengths(ragged[INPUT_IDS])
     if overlong == "drop":
-        return dropping.keep(ragged, rows.spread(lengths <= limit, ragged[INPUT_IDS]).values)
+        fits = lengths <= limit
+        if max_images and (images := ImageSpans.of(ragged)):
+            fits &= images.counts() <= max_images
+        return dropping.keep(ragged, rows.spread(fits, ragged[INPUT_IDS]).values)
     padder.refuse_cuts(lengths)
     padder.refuse_cut_answers(ragged, lengths)
     if overlong == "error":
@@ -52,16 +61,21 @@ def limited(
             'it, or set `overlong` to "split", "truncate" or "drop".'
         )
         checks.require(rows.largest(lengths) <= limit, message, rows.largest(lengths))
+    if overlong == "split" and shifted and (images := ImageSpans.of(ragged)):
+        needed = splitting.longest_question(prompts.Prompts(ragged, bos_id), images)
+        checks.require(
+            needed <= limit, splitting.question_too_long(padder.reader.owner, limit), needed
+        )
     if overlong != "truncate":
         return ragged
     if shifted and layout.cuts_left and prompts.are_marked(ragged):
         ragged = {**ragged, LABELS: prompts.labels_after_left_cut(ragged, limit, bos_id)}
-    return dropping.cut(padder.recounted(ragged), limit, layout.truncation_side)
+    return padder.cut(padder.recounted(ragged), limit)
 
 
 def prompt_finder(tokens: rows.Rows, shifted: bool, bos_id: int | None) -> FindPrompts | None:
     """None if no document can have a prompt."""
-    marked = shifted and prompts.are_marked(tokens)
+    marked = shifted and (prompts.are_marked(tokens) or VISION_MASK in tokens)
     return (lambda: prompts.Prompts(tokens, bos_id)) if marked else None
 
 

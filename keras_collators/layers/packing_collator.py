@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.features import documents, structs, table
+from keras_collators.features import documents, media, structs, table
 from keras_collators.features.batch import Batch
 from keras_collators.features.roles import Declarations
 from keras_collators.keys import (
@@ -19,11 +19,13 @@ from keras_collators.keys import (
     LABELS,
     LOSS_WEIGHTS,
     POSITION_IDS,
+    VISION_MASK,
 )
 from keras_collators.layers import joining
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
 from keras_collators.ops import branches, checks, labels, packing, prompts, rows
+from keras_collators.ops.image_spans import ImageSpans
 from keras_collators.ops.splitting import FindPrompts
 
 # Best fit compares every document with every row.
@@ -41,6 +43,7 @@ class PackingCollator(Collator):
             (at most 65,536 documents a call). "wrap" fills rows in order and cuts at their ends.
         overlong: What happens to a longer document: "split", "truncate", "drop" or "error".
         num_rows: Makes the number of rows static. Needing more is an error.
+        max_images: The most images that best fit puts in a row, and the slots that each row gets.
         return_position_ids: Adds positions that restart with each document.
         separator_id: Replaces each document's first next-token label. None leaves labels alone.
 
@@ -105,6 +108,12 @@ class PackingCollator(Collator):
             if ATTENTION_MASK not in batch and reader.padding_id is not None:
                 batch.put(ATTENTION_MASK, reader.real(batch), "token")
         batch.update({name: rows.as_ragged(value) for name, value in batch.tokens.items()})
+        if batch.having("media") and not self.max_images:
+            raise ValueError(
+                "pack gives each row the same number of slots for images. Say how many, as in "
+                "PackingCollator(tokenizer, max_length=2048, max_images=4)."
+            )
+        batch.update(media.without_free_slots(batch, reader))
         batch.hand_on(declared)
         return structs.nest(batch, paths)
 
@@ -129,9 +138,11 @@ class PackingCollator(Collator):
             lengths = rows.lengths(batch[INPUT_IDS])
             longest = tf.reduce_sum(lengths) if self.strategy == "wrap" else rows.largest(lengths)
             joining.require_next_token(reader.owner, batch, longest > self.max_length)
-        ragged = joining.limited(batch.tokens, padder, self.overlong, shifted, bos_id)
+        ragged = joining.limited(
+            batch.tokens, padder, self.overlong, shifted, bos_id, self.max_images
+        )
         find = joining.prompt_finder(ragged, shifted, bos_id)
-        grid = self._plan(ragged[INPUT_IDS], find)
+        grid = self._plan(ragged, find)
         tokens = {
             name: grid.move(feature.values, reader.fill(name, feature))
             for name, feature in ragged.items()
@@ -188,18 +199,27 @@ class PackingCollator(Collator):
                 'PackingCollator: strategy="wrap" cuts at the end of each row, and these answers '
                 'are scored whole. Use "best_fit".'
             )
+        if self.strategy == "wrap" and VISION_MASK in batch:
+            raise ValueError(
+                'PackingCollator: strategy="wrap" cuts at the end of each row, which may be inside '
+                'an image. Use "best_fit".'
+            )
         for name in batch.having("position"):
             raise ValueError(
                 f"PackingCollator puts several documents in a row, so the position `{name}` would "
                 f'name no row. Remove it, or pass it on with features={{"{name}": "example"}}.'
             )
 
-    def _plan(self, ids: tf.RaggedTensor, find: FindPrompts | None) -> packing.Grid:
+    def _plan(self, tokens: rows.Rows, find: FindPrompts | None) -> packing.Grid:
+        ids = tokens[INPUT_IDS]
         with tf.control_dependencies(self._check_count(rows.size(ids.row_splits, 0) - 1)):
             splits = tf.identity(rows.splits(ids))
-        plan = packing.best_fit if self.strategy == "best_fit" else packing.wrap
         most_tokens = rows.size(ids.values, 0)
-        pieces = plan(splits, self.max_length, most_tokens, find)
+        given = splits, self.max_length, most_tokens, find
+        if self.strategy == "wrap":
+            pieces = packing.wrap(*given)
+        else:
+            pieces = packing.best_fit(*given, ImageSpans.of(tokens), self.max_images)
         height = pieces.rows_used()
         if self.num_rows:
             message = (

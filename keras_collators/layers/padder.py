@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from keras_collators.features import documents, table
 from keras_collators.features.reader import Reader
-from keras_collators.keys import INPUT_IDS, POSITION_IDS
-from keras_collators.ops import checks, rows
+from keras_collators.keys import INPUT_IDS, POSITION_IDS, VISION_MASK
+from keras_collators.ops import checks, dropping, image_spans, rows
 from keras_collators.ops.padding import Layout
 from keras_collators.ops.rows import Feature
 
@@ -41,18 +41,25 @@ class Padder:
         lengths = rows.lengths(ragged[INPUT_IDS])
         self.refuse_cut_answers(tokens, lengths)
         width = self.width(lengths, rows.longest(ids) if longest is None else longest)
+        if self.layout.max_length and VISION_MASK in ragged:
+            ragged = self.cut(ragged, self.layout.max_length)
+            lengths = rows.lengths(ragged[INPUT_IDS])
         return {
             name: self.layout.pad(feature, width, self.reader.fill(name, feature))
             for name, feature in ragged.items()
         }, lengths
+
+    def cut(self, tokens: rows.Rows, limit: int) -> rows.Rows:
+        side = self.layout.truncation_side
+        return dropping.cut(tokens, image_spans.limits(tokens, limit, side), side)
 
     def recounted(self, tokens: rows.Rows) -> rows.Rows:
         """Rows whose `position_ids` will begin as they do now, after the cut on the left."""
         given, limit = tokens.get(POSITION_IDS), self.layout.max_length
         if not (limit and self.layout.cuts_left) or given is None or given.shape.rank != 2:
             return tokens
-        positions = documents.positions_after_left_cut(tokens, limit)
-        return {**tokens, POSITION_IDS: positions}
+        kept = image_spans.limits(tokens, limit, "left")
+        return {**tokens, POSITION_IDS: documents.positions_after_left_cut(tokens, kept)}
 
     def changes_columns(self, ids: Feature) -> bool:
         """Whether it may do more to these rows than pad them on the right to the longest."""

@@ -21,8 +21,10 @@ class PaddingCollator(Collator):
         truncation_side: The end that a long row loses.
         return_position_ids: Adds `position_ids`, unless the batch has them.
         position_ids_start: The position of a row's first real token.
+        max_images: The slots for each row's images, for a static shape. More are an error.
         pad_values: The filler of each named feature. An unknown one named here is per-token.
-        features: The role of each named feature: "token", "target", "example" or "position".
+        features: The role of each named feature: "token", "target", "example", "position" or
+            "media".
 
     Reads `input_ids` `[batch, tokens]` and returns `[batch, width]`. Unlike Hugging Face's
     collator it pads extra per-token features too, and cuts at `max_length`.

@@ -10,6 +10,7 @@ from keras_collators.features.batch import Batch
 from keras_collators.features.reader import Reader, with_type_of
 from keras_collators.keys import ATTENTION_MASK, INPUT_IDS, LABELS
 from keras_collators.ops import checks, pairing, rows
+from keras_collators.ops.image_spans import ImageSpans
 from keras_collators.ops.padding import Layout
 from keras_collators.ops.pairing import Stretch
 
@@ -99,6 +100,13 @@ class Segments:
         a, b = (tf.gather(pool, rows.ranges(s.start, counts, self.size)) for s in (first, second))
         differences = tf.gather(rows.running_total(a != b), rows.running_total(counts))
         return tf.equal(differences[1:], differences[:-1])
+
+    def without_cut_images(self, stretch: Stretch) -> Stretch:
+        """What is left of a stretch of the first text, once images that it has in part are gone."""
+        if not (images := ImageSpans.of(self._texts[0])):
+            return stretch
+        start, end = images.kept(stretch.start, stretch.start + stretch.length)
+        return Stretch(start, end - start)
 
     def join(
         self,

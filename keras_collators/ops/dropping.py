@@ -77,16 +77,19 @@ def trimmed(flags: tf.RaggedTensor, sides: Collection[str]) -> tf.RaggedTensor:
     )
 
 
-def cut(features: Mapping[str, tf.RaggedTensor], limit: int, side: str) -> Rows:
-    """Drops what each row has beyond `limit` tokens from its `side`."""
+def cut(features: Mapping[str, tf.RaggedTensor], limit: rows.Size, side: str) -> Rows:
+    """Drops what each row has beyond `limit` tokens from its `side`. Each may have its own."""
     first = next(iter(features.values()))
     lengths = rows.lengths(first)
 
     def wanted() -> tf.Tensor:
         row, place = rows.locate(rows.splits(first), rows.size(first.values, 0))
         if side == "right":
-            return place < limit
-        return place >= tf.gather(tf.pad(lengths, [[0, 1]]), row) - limit
+            return place < (limit if isinstance(limit, int) else of_row(limit, row))
+        return place >= of_row(lengths - limit, row)
+
+    def of_row(values: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.pad(values, [[0, 1]]), row)
 
     def all_fit() -> tf.Tensor:
         return tf.reduce_all(lengths <= limit)

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from keras_collators.keys import INPUT_IDS
-from keras_collators.ops import compilation, padding, prompts, rows, splitting
+from keras_collators.keys import INPUT_IDS, VISION_MASK
+from keras_collators.ops import checks, compilation, padding, prompts, rows, splitting
 
 
 def number_documents(starts: tf.Tensor, splits: tf.Tensor, empty_rows: bool) -> tf.Tensor:
@@ -42,6 +42,9 @@ def split(
     splits, total = rows.splits(tokens[INPUT_IDS]), rows.size(tokens[INPUT_IDS].values, 0)
     parts, context = splitting.split(splits, limit, total, find), splitting.context_length(limit)
     most = total + total // (limit - context) * context
+    if VISION_MASK in tokens and compilation.in_xla():  # A part may repeat more than its context.
+        most += total
+        checks.require(tf.reduce_sum(parts.length) <= most, "The parts repeat too many tokens.")
     source = rows.ranges(parts.source, parts.length, most)
     values = {name: tf.gather(feature.values, source) for name, feature in tokens.items()}
     if find:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from keras_collators.keys import ASSISTANT_MASKS, COMPLETION_MASK, INPUT_IDS, LABELS
+from keras_collators.keys import ASSISTANT_MASKS, COMPLETION_MASK, INPUT_IDS, LABELS, VISION_MASK
 from keras_collators.ops import rows
 
 IGNORED = -100
@@ -34,11 +34,13 @@ def nothing(ids: tf.Tensor) -> tf.Tensor:
 
 
 def causal(tokens: Mapping[str, tf.Tensor], real: tf.Tensor | None) -> tf.Tensor:
-    """The given labels or else the ids, ignored at padding and outside a completion."""
+    """The given labels or else the ids, ignored at padding, on images and outside a completion."""
     labels = tokens.get(LABELS, tokens[INPUT_IDS])
     for name in COMPLETION_KEYS:
         if name in tokens:
             labels = only(tf.not_equal(tokens[name], 0), labels)
+    if VISION_MASK in tokens:
+        labels = only(~tf.cast(tokens[VISION_MASK], tf.bool), labels)
     return labels if real is None else only(real, labels)
 
 

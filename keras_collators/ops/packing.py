@@ -6,6 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_collators.ops import compilation, rows, splitting
+from keras_collators.ops.image_spans import ImageSpans
 from keras_collators.ops.prompts import Prompts
 from keras_collators.ops.splitting import FindPrompts
 
@@ -33,17 +34,23 @@ class Pieces(NamedTuple):
 
 
 def best_fit(
-    splits: tf.Tensor, capacity: int, most_tokens: rows.Size, find: FindPrompts | None
+    splits: tf.Tensor,
+    capacity: int,
+    most_tokens: rows.Size,
+    find: FindPrompts | None,
+    images: ImageSpans | None = None,
+    max_images: int | None = None,
 ) -> Pieces:
-    """Gives whole rows to the full parts of overlong documents, then packs the rest."""
+    """Gives whole rows to all but the last part of each overlong document, then packs the rest."""
     parts = splitting.split(splits, capacity, most_tokens, find)
-    full = tf.equal(parts.length, capacity)
-    before = rows.running_total(full)
+    alone = (parts.length > 0) & ~rows.flagged(parts.last, rows.size(parts.length, 0))
+    before = rows.running_total(alone)
     heads = Pieces(
-        parts.source, tf.where(full, capacity, 0), before[:-1], before[:-1] * 0, parts.context
+        parts.source, tf.where(alone, parts.length, 0), before[:-1], before[:-1] * 0, parts.context
     )
     source, length, context = (tf.gather(field, parts.last) for field in parts[:3])
-    row, column = _assign(length, capacity, most_tokens)
+    needs = (images.count(source, source + length), max_images) if images and max_images else None
+    row, column = _assign(length, capacity, most_tokens, needs)
     return _concat(heads, Pieces(source, length, row + before[-1], column, context))
 
 
@@ -191,21 +198,29 @@ class Grid:
 
 
 def _assign(
-    lengths: tf.Tensor, capacity: int, most_tokens: rows.Size
+    lengths: tf.Tensor, capacity: int, most_tokens: rows.Size, needs: tuple[tf.Tensor, int] | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The row and column of each length under best fit decreasing."""
+    """The row and column of each length under best fit decreasing.
+
+    `needs` has the images of each, and the most that a row takes.
+    """
     count = rows.size(lengths, 0)
     size = _plan_size(count)
     # No two rows would fit into one, which bounds their number.
-    height = _plan_size(most_tokens // capacity * 2 + 2, size)
+    height = size if needs else _plan_size(most_tokens // capacity * 2 + 2, size)
     longest_first, order = tf.math.top_k(tf.pad(lengths, [[0, size - count]]), size)
     last_row = tf.cast(height - 1, tf.int64)
+    slots = []
+    if needs:
+        images = tf.gather(tf.pad(tf.minimum(*needs), [[0, size - count]]), order)
+        slots = [tf.reshape(images, [size]), tf.fill([height], needs[1])]
     chosen = _KERNEL(
         _fill_rows,
         "",
         tf.cast(tf.reshape(longest_first, [size]), tf.int64) * _ROW_STRIDE,
         last_row - tf.range(last_row + 1),
         tf.constant((capacity + 1) * _ROW_STRIDE, tf.int64),
+        *slots,
     )
     chosen = tf.math.unsorted_segment_sum(chosen, tf.reshape(order, [size]), size)[:count]
     row, column = last_row - chosen % _ROW_STRIDE, chosen // _ROW_STRIDE
@@ -220,17 +235,28 @@ def _plan_size(count: rows.Size, limit: rows.Size = _PLAN_SIZES[-1]) -> rows.Siz
     return tf.minimum(tf.reduce_min(tf.where(sizes >= count, sizes, limit)), limit)
 
 
-def _fill_rows(lengths: tf.Tensor, ranks: tf.Tensor, too_full: tf.Tensor) -> tf.Tensor:
-    """Adds each length in turn to the highest rank that has room, and returns that rank."""
+def _fill_rows(
+    lengths: tf.Tensor, ranks: tf.Tensor, too_full: tf.Tensor, *slots: tf.Tensor
+) -> tf.Tensor:
+    """Adds each length in turn to the highest rank that has room, and returns that rank.
+
+    With images, `slots` are those that each length needs, and those that each row has.
+    """
     filled = tf.reduce_sum(tf.cast(lengths > 0, tf.int32))
 
-    def place(index: tf.Tensor, ranks: tf.Tensor, chosen: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def place(index: tf.Tensor, ranks: tf.Tensor, chosen: tf.Tensor, *free: tf.Tensor) -> tuple:
         length = tf.gather(lengths, index)
-        best = tf.reduce_max(tf.where(ranks + length < too_full, ranks, -1))
-        ranks = tf.where(tf.equal(ranks, best), ranks + length, ranks)
-        return index + 1, ranks, tf.tensor_scatter_nd_update(chosen, [[index]], [best])
+        fits = ranks + length < too_full
+        if slots:
+            left = free[0] - tf.gather(slots[0], index)
+            fits &= left >= 0
+        best = tf.reduce_max(tf.where(fits, ranks, -1))
+        taken = tf.equal(ranks, best)
+        free = tuple(tf.where(taken, left, own) for own in free)
+        chosen = tf.tensor_scatter_nd_update(chosen, [[index]], [best])
+        return index + 1, tf.where(taken, ranks + length, ranks), chosen, *free
 
-    start = (0, ranks, tf.zeros_like(lengths))
+    start = (0, ranks, tf.zeros_like(lengths), *slots[1:])
     return tf.while_loop(lambda index, *_: index < filled, place, start)[2]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from keras_collators.keys import ATTENTION_MASK, INPUT_IDS, LABELS, LOSS_WEIGHTS
-from keras_collators.ops import labels, rows
+from keras_collators.ops import image_spans, labels, rows
 
 # The features that say which tokens are trained on.
 MARK_KEYS = (LABELS, *labels.COMPLETION_KEYS, LOSS_WEIGHTS)
@@ -29,6 +29,7 @@ class Prompts:
 
     Attributes:
         prompted: Flags the documents that have a prompt. The others are plain text.
+        images: Their spans, if the documents have a `vision_mask`.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Prompts:
         ids = tokens[INPUT_IDS]
         splits, total = rows.splits(ids), rows.size(ids.values, 0)
         self.starts, self.ends = splits[:-1], splits[1:]
+        self.images = image_spans.ImageSpans.of(tokens)
         target = _targets(tokens)
         self._before = rows.running_total(target)
         numbers = tf.where(target, self._before[:-1], -1)
@@ -54,6 +56,11 @@ class Prompts:
     def next_target(self, index: tf.Tensor) -> tf.Tensor:
         """The first target from `index` on, in whichever document."""
         return tf.gather(self._targets, tf.gather(self._before, index))
+
+    def after_last_target(self, index: tf.Tensor) -> tf.Tensor:
+        """The index after the last target before `index`, in whichever document, or else 0."""
+        count = tf.gather(self._before, index)
+        return rows.gather(self._targets, count - 1, count > 0, -1) + 1
 
     def resume(
         self, cut: tf.Tensor, document: tf.Tensor, context: int
@@ -83,7 +90,8 @@ def labels_after_left_cut(
     """
     ids, splits = tokens[INPUT_IDS], rows.splits(tokens[INPUT_IDS])
     prompt = ~_targets(tokens)
-    first_kept = rows.spread(tf.maximum(splits[:-1], splits[1:] - limit), ids).values
+    kept = image_spans.limits(tokens, limit, "left")
+    first_kept = rows.spread(tf.maximum(splits[:-1], splits[1:] - kept), ids).values
     row_start = rows.spread(splits[:-1], ids).values
     needed = rows.latest(prompt)
     lost = (needed >= row_start) & (needed < first_kept)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_collators.ops import rows
+from keras_collators.ops import compilation, rows
+from keras_collators.ops.image_spans import ImageSpans
 from keras_collators.ops.prompts import Prompts
 
 # Finding the targets takes a pass over all tokens, so it waits until a plan needs them.
@@ -72,6 +73,11 @@ def _overlapping(
     context, ends = context_length(capacity), splits[1:]
     slots, count = _slots(splits, capacity - context, most_tokens)
     documents, overlong = tf.range(rows.size(ends, 0)), ends - splits[:-1] > capacity
+    around = prompts.images and _AroundImages(prompts, prompts.images, capacity)
+    if prompts.images:
+        # An image may shorten the part before it, and lengthen the context of the one after.
+        extra = 2 * tf.gather(prompts.images.earlier, splits)
+        slots, count = slots + extra, count + (most_tokens if compilation.in_xla() else extra[-1])
 
     def put(parts: tf.Tensor, slot: tf.Tensor, *fields: tf.Tensor) -> tf.Tensor:
         return parts + tf.math.unsorted_segment_sum(tf.stack(fields, 1), slot, count)
@@ -79,9 +85,11 @@ def _overlapping(
     def take(slot: tf.Tensor, start: tf.Tensor, repeated: tf.Tensor, parts: tf.Tensor) -> tuple:
         cut = tf.minimum(start + capacity, ends)
         full = tf.equal(cut - start, capacity)
+        cut = around.cut(cut, start + repeated) if around else cut
         useless = overlong & prompts.prompted & (prompts.next_target(start + repeated) >= cut)
         parts = put(parts, tf.where(full & ~useless, slot, -1), start, cut - start, repeated)
         following = prompts.resume(cut, documents, context)
+        following = around.resume(*following) if around else following
         start, repeated = (
             tf.where(full, *pair) for pair in zip(following, (start, repeated), strict=True)
         )
@@ -97,3 +105,52 @@ def _overlapping(
     last = slots[1:] - 1
     source, length, repeated = tf.unstack(put(parts, last, start, ends - start, repeated), 3, 1)
     return Parts(source, length, repeated, last)
+
+
+class _AroundImages:
+    """Moves cuts off the images, and keeps each image in one part with the target that follows it.
+
+    target  0 1 0 0 0 0 0 1    capacity 6, context 1
+    image       [ i i ]
+    parts   0 1 [ i i ]
+                c c c c c 1
+    """
+
+    def __init__(self, prompts: Prompts, images: ImageSpans, capacity: int) -> None:
+        self._prompts, self._capacity = prompts, capacity
+        self._before, self._after = images.cuts()
+        self._following = images.following()
+
+    def cut(self, reach: tf.Tensor, first_new: tf.Tensor) -> tf.Tensor:
+        """Where `longest_question` doesn't fit, this still makes progress, for XLA's sake."""
+        cut = tf.gather(self._before, reach)
+        return tf.where(cut > first_new, cut, reach)
+
+    def resume(self, start: tf.Tensor, repeated: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        prompts, first = self._prompts, start + repeated
+        since = tf.maximum(prompts.after_last_target(first), prompts.starts)
+        own = tf.gather(self._before, tf.minimum(tf.gather(self._following, since), first))
+        end = tf.gather(self._after, tf.minimum(first + 1, prompts.ends))
+        earliest = tf.gather(self._after, tf.maximum(end - self._capacity, 0))
+        moved = tf.clip_by_value(tf.minimum(tf.gather(self._after, start), own), earliest, first)
+        moved = tf.where(repeated > 0, tf.minimum(moved, first), start)
+        return moved, first - moved
+
+
+def longest_question(prompts: Prompts, images: ImageSpans) -> tf.Tensor:
+    """The most tokens from the start of an image to the first target after it, both included."""
+    index = tf.range(rows.size(images.opens, 0))
+    before, after = images.cuts()
+    document, _ = rows.locate(tf.concat([[0], prompts.ends], 0), rows.size(index, 0))
+    end, target = tf.gather(tf.pad(prompts.ends, [[0, 1]]), document), prompts.next_target(index)
+    lengths = tf.gather(after, tf.minimum(target + 1, end)) - before[:-1]
+    return rows.largest(tf.where(images.opens & (target < end), lengths, 0))
+
+
+def question_too_long(owner: str, capacity: int) -> str:
+    """The error for a `longest_question` that doesn't fit, with a hole for its length."""
+    return (
+        f"{owner} has max_length={capacity}, and an image with the text up to its answer has {{}} "
+        "tokens. No split keeps them together, so the answer would be trained without its image. "
+        'Raise it, or pass overlong="drop".'
+    )

@@ -21,8 +21,9 @@ from keras_collators.data.transforms.streams import (
     too_short,
 )
 from keras_collators.features import roles, structs, table
-from keras_collators.keys import INPUT_IDS, LABELS
+from keras_collators.keys import INPUT_IDS, LABELS, VISION_MASK
 from keras_collators.ops import checks, prompts, rows
+from keras_collators.ops.image_spans import ImageSpans
 
 # Features of some documents: ragged for each token, dense for each document.
 Documents = dict[str, Any]
@@ -81,7 +82,9 @@ def pack(
         sources = packed.pop(table.PACKED_SOURCE)
         _refuse_unpacked(packed, declared)
         done = tf.maximum(tf.shape(sources)[0] - tf.cast(~is_last, tf.int32), 0)
+        flat, _ = structs.flatten(packed)
         last_row = {key: packed[key][done:] for key in prompts.MARK_KEYS if key in packed}
+        last_row |= {key: flat[key][done:] for key in _media(documents, given)}
         held = _unpack(documents, given, sources[done:], last_row)
         return held, (tf.nest.map_structure(lambda feature: feature[:done], packed), is_last)
 
@@ -175,7 +178,8 @@ def _unpack(
 ) -> Documents:
     """The documents of one packed row, or of none, as they were before packing.
 
-    Their `marks` come from that row, so that context which a part repeats stays untrained.
+    Their `marks` come from that row, so that context which a part repeats stays untrained. So do
+    their images.
     """
     tokens = tf.cast(sources[sources >= 0], tf.int64)
     owner = tf.searchsorted(documents[INPUT_IDS].row_limits(), tokens, side="right")
@@ -183,8 +187,14 @@ def _unpack(
     places = tf.RaggedTensor.from_row_starts(tokens, firsts, validate=False)
     features, paths = structs.flatten(documents)
     held, label_key = {}, table.label_key(features)
+    media = _media(documents, declared)
     for key, value in features.items():
-        if roles.role_of(key, features, declared.features) != "token":
+        if key in media:
+            mask = places.with_values(tf.gather(features[VISION_MASK].values, tokens))
+            counts = tf.cast(ImageSpans(mask).counts(), tf.int64)
+            images = rows.flat(marks[key])[: tf.reduce_sum(counts)]
+            held[key] = tf.RaggedTensor.from_row_lengths(images, counts, validate=False)
+        elif roles.role_of(key, features, declared.features) != "token":
             held[key] = tf.gather(value, tf.gather(owner, firsts))
         elif (mark := marks.get(LABELS if key == label_key else key)) is not None:
             held[key] = places.with_values(tf.cast(mark[sources >= 0], value.dtype))
@@ -193,10 +203,15 @@ def _unpack(
     return structs.nest(held, paths)
 
 
+def _media(documents: Documents, declared: roles.Declarations) -> list[str]:
+    features, _ = structs.flatten(documents)
+    return [key for key in features if roles.role_of(key, features, declared.features) == "media"]
+
+
 def _refuse_unpacked(packed: Documents, declared: roles.Declarations) -> None:
     features, _ = structs.flatten(packed)
     for key, value in features.items():
-        if roles.role_of(key, features, declared.features) != "token":
+        if roles.role_of(key, features, declared.features) not in ("token", "media"):
             filler = '""' if value.dtype == tf.string else "0"
             raise ValueError(
                 f"pack: '{key}' has one value for each document, and a row holds several. "

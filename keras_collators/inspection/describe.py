@@ -90,7 +90,7 @@ def describe(
     for batch in read(stream, most):
         tally.add(batch)
         if ledger:
-            ledger.add(batch.alone)
+            ledger.add(batch)
         is_enough = (
             tally.totals["batches"] >= _BATCHES and tally.totals["cells"] > _CELLS_WITH_SOURCE
         )

@@ -18,7 +18,7 @@ from keras_collators import keys
 from keras_collators.data.transforms.streams import named
 from keras_collators.features import conversion, table
 from keras_collators.inspection.texts import NEXT_TOKEN_TASKS, Audited
-from keras_collators.inspection.unsharing import Example, answers_of
+from keras_collators.inspection.unsharing import PROMPT_AGAIN, Example, answers_of
 from keras_collators.ops.labels import IGNORED
 
 _TEXTS = {keys.INPUT_IDS, keys.PROMPT_IDS, keys.CHOSEN_IDS, keys.REJECTED_IDS, keys.COMPLETION_IDS}
@@ -69,12 +69,17 @@ class Ledger:
 
     def add(self, batch: Audited) -> None:
         """Counts a batch as coming out."""
+        inputs, self._shares_prompts = (
+            batch.texts.get(keys.INPUT_IDS),
+            keys.BRANCH_IDS in batch.batch,
+        )
+        held = inputs.ids[inputs.real & ~_mismatched(batch)] if inputs else None
+        batch = batch.alone
         self._last, out, text = batch, self._out, batch.labelled
-        inputs = batch.texts.get(keys.INPUT_IDS)
         if batch.task == "masked_lm" and text:
             out["tokens"].append(np.where(batch.is_target, batch.labels, text.ids)[text.real])
-        elif inputs:
-            out["tokens"].append(inputs.tokens)
+        elif held is not None:
+            out["tokens"].append(held)
         if text is None:
             out["targets"].append(np.zeros(batch.target_counts.sum(), int))
         elif batch.task in NEXT_TOKEN_TASKS:
@@ -128,14 +133,27 @@ class Ledger:
             size += 1 + example.get(keys.INPUT_IDS, np.zeros(0)).size
             if size > limit and may_be_endless:
                 return _Side()
+            if not self._shares_prompts:
+                example.pop(PROMPT_AGAIN, None)
             _add_example(going, example, self._last)
         return going
+
+
+def _mismatched(batch: Audited) -> np.ndarray:
+    """The cells that KTO adds to estimate its KL. They are none of the source's."""
+    if keys.KL_MASK not in batch.batch:
+        return np.zeros((), bool)
+    marks = batch.array(keys.KL_MASK) != 0
+    if keys.BRANCH_IDS in batch.batch:
+        return marks
+    return np.arange(len(marks))[:, np.newaxis] >= len(marks) // 2
 
 
 def _add_example(going: _Side, example: Example, batch: Audited) -> None:
     ids, task = example.get(keys.INPUT_IDS, np.zeros(0, int)), batch.task
     real = example.get(keys.ATTENTION_MASK, np.ones(ids.shape)) != 0
-    going["tokens"] += [ids[real]] * (keys.INPUT_IDS in example)
+    is_new = real & (example.get(PROMPT_AGAIN, np.zeros(())) == 0)
+    going["tokens"] += [ids[is_new]] * (keys.INPUT_IDS in example)
     labels = example.get(table.label_key(example) or keys.LABELS)
     weighed = example.get(keys.LOSS_WEIGHTS, np.ones(())) != 0
     if task in NEXT_TOKEN_TASKS and ids.ndim == 1:
@@ -209,7 +227,7 @@ def _examples(source: Iterable[object], batch: Audited) -> Iterator[Example]:
         }
         is_batch = columns[lead].shape.rank == rank
         for row in zip(*values, strict=True) if is_batch else [values]:
-            for given in _each_of_group(dict(zip(columns, row, strict=True))):
+            for at, given in enumerate(_each_of_group(dict(zip(columns, row, strict=True)))):
                 example = {name: _joined(value) for name, value in given.items()}
                 for name, mask in padded.items():
                     is_pad = (example[name] == spec.pad_token_id)[..., order]
@@ -217,7 +235,7 @@ def _examples(source: Iterable[object], batch: Audited) -> Iterator[Example]:
                 if example.keys() & {keys.BRANCH_IDS, keys.KL_MASK}:
                     yield from answers_of(example)
                 else:
-                    yield from _sides(example) if lead == keys.PROMPT_IDS else [example]
+                    yield from _sides(example, at > 0) if lead == keys.PROMPT_IDS else [example]
 
 
 def _each_of_group(example: Example) -> Iterator[Example]:
@@ -240,7 +258,7 @@ def _joined(value: object) -> np.ndarray:
     return np.concatenate(array) if is_ragged and isinstance(array[0], np.ndarray) else array
 
 
-def _sides(pair: Example) -> Iterator[Example]:
+def _sides(pair: Example, is_later: bool) -> Iterator[Example]:
     def joined(side: str, name: str, prompt: int, answer: int) -> np.ndarray:
         parts = [
             pair.get(f"{part}_{name}", np.full(len(pair[f"{part}_ids"]), value))
@@ -256,6 +274,7 @@ def _sides(pair: Example) -> Iterator[Example]:
             keys.INPUT_IDS: joined(side, "ids", 0, 0),
             keys.ATTENTION_MASK: joined(side, keys.ATTENTION_MASK, 1, 1),
             **{name: joined(side, name, 0, 1) for name in table.COMPLETION_KEYS},
+            PROMPT_AGAIN: joined(side, PROMPT_AGAIN, int(is_later or side == "rejected"), 0),
             keys.LOSS_WEIGHTS: pair.get(keys.LOSS_WEIGHTS, np.ones(())),
         }
 

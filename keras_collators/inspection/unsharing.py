@@ -10,6 +10,8 @@ from keras_collators.features import table
 from keras_collators.training.batches import Collated
 
 Example = dict[str, np.ndarray]
+# Marks the tokens of a prompt that an earlier answer has come with.
+PROMPT_AGAIN = "prompt_again"
 _PER_TOKEN = (
     *(keys.INPUT_IDS, keys.LABELS, keys.ATTENTION_MASK, keys.LOSS_WEIGHTS),
     *(*table.COMPLETION_KEYS, keys.ADVANTAGES),
@@ -25,10 +27,12 @@ def answers_of(row: Example) -> Iterator[Example]:
     features = {k: np.broadcast_to(v, ids.shape) for k, v in row.items() if k in _PER_TOKEN}
     for number in np.unique(numbers[real]):
         document = real & (numbers == number)
-        for branch in np.unique(branches[document & (branches > 0)]).tolist() or [0]:
+        answers = np.unique(branches[document & (branches > 0)]).tolist() or [0]
+        for branch in answers:
             cells = document & np.isin(branches, [0, branch])
             if not row.get(keys.KL_MASK, zeros)[cells].any():
-                yield {key: value[cells] for key, value in features.items()}
+                again = {PROMPT_AGAIN: (branches[cells] == 0) & (branch != answers[0])}
+                yield {key: value[cells] for key, value in features.items()} | again
 
 
 def unshared(batch: Collated) -> Collated:

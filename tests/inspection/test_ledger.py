@@ -213,3 +213,12 @@ def test_the_targets_of_other_tasks(layer, options, task, source, total, cut):
 def test_targets_that_are_drawn_have_no_count_going_in(layer, task, cut):
     report = kc.describe(layer(TEXT, seed=[0, 0]), SPEC, task, source=[TEXT])
     assert (report.targets_in, report.cut_tokens) == (None, cut)
+
+
+@pytest.mark.parametrize(("side", "limit", "cut"), [("right", 6, 6), ("left", 8, 4)])
+def test_a_shared_prompts_cut_tokens_count_once(side, limit, cut):
+    pair = {"prompt_ids": [range(10, 18)], "chosen_ids": [[5, 2]], "rejected_ids": [[6, 2]]}
+    pair = {name: tf.ragged.constant([list(*rows)]) for name, rows in pair.items()}
+    layer = kc.PreferenceCollator(SPEC, share_prompt=True, max_length=limit, truncation_side=side)
+    report = kc.describe([layer(pair)], SPEC, "preference", source=[pair])
+    assert (report.tokens, report.cut_tokens) == (12 - cut, cut)

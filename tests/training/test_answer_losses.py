@@ -208,3 +208,17 @@ def test_what_a_loss_lacks_is_named():
     for message, mistake in mistakes.items():
         with pytest.raises(ValueError, match=message):
             mistake()
+
+
+def test_kto_has_no_reward_for_a_label_that_never_came():
+    examples = {"prompt_ids": [[1], [1]], "completion_ids": [[3], [4]], "label": [1, 1]}
+    _, y, weights = kc.FitFormat("unpaired_preference")(
+        kc.UnpairedPreferenceCollator(SPEC)(examples)
+    )
+    ratios, loss = np.ones(y.shape[:2], np.float32), kc.KTOLoss(0.5)
+    assert float(kc.ChosenReward(loss)(y, ratios, weights)) == 0.5
+    assert np.isnan(
+        [kind(loss)(y, ratios, weights) for kind in (kc.RejectedReward, kc.RewardMargin)]
+    ).all()
+    with pytest.raises(ValueError, match="KTO has no pairs. Watch kc.RewardMargin"):
+        kc.RewardAccuracy()(y, ratios, weights)

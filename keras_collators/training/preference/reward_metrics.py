@@ -1,5 +1,6 @@
 """What people watch while they tune on preferences: the rewards, as a loss defines them."""
 
+import math
 from typing import Any
 
 import keras
@@ -9,10 +10,16 @@ from keras_collators.arguments import Arguments
 from keras_collators.training.backend import Tensor
 from keras_collators.training.losses import weighted_sum
 from keras_collators.training.metrics import TargetMean
+from keras_collators.training.preference import channels
 from keras_collators.training.preference.answer_loss import PairLoss
 from keras_collators.training.preference.dpo import DPOLoss
 from keras_collators.training.preference.scored_answers import Output, ScoredPairs
 from keras_collators.training.tasks import UNPAIRED
+
+_NO_PAIRS = (
+    "RewardAccuracy compares the answers of a pair, and KTO has no pairs. "
+    "Watch kc.RewardMargin(loss) instead."
+)
 
 
 class _OfLoss(keras.metrics.Metric):
@@ -53,11 +60,13 @@ class RewardAccuracy(_OfLoss, TargetMean):
         super().__init__(name, require_weights=False)
         self._watch(DPOLoss() if loss is None else loss)
         if self.scored_task == UNPAIRED:
-            raise ValueError("RewardAccuracy compares the answers of a pair, and KTO has no pairs.")
+            raise ValueError(_NO_PAIRS)
 
     def _weighted_scores(
         self, y_true: Tensor, y_pred: Output, sample_weight: Tensor | None
     ) -> tuple[Tensor, Tensor]:
+        if channels.task_of(y_true) == UNPAIRED:
+            raise ValueError(_NO_PAIRS)
         rewards, weights = self._rewards(y_true, y_pred, sample_weight)
         return ops.cast(rewards[0] > rewards[1], "float32"), weights[0]
 
@@ -79,7 +88,9 @@ class _MeanRewards(_OfLoss):
         self.counts.assign_add(ops.sum(weights, axis=1))
 
     def _means(self) -> Tensor:
-        return ops.divide_no_nan(self.totals, self.counts)
+        """NaN for a side that the other's answers have come without, as KTO's may."""
+        is_missing = ops.logical_and(ops.equal(self.counts, 0), ops.any(self.counts > 0))
+        return ops.where(is_missing, math.nan, ops.divide_no_nan(self.totals, self.counts))
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")

@@ -1,11 +1,12 @@
 """What every layer of this package needs from Keras."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
 
 from keras_collators.features import conversion
+from keras_collators.keywords import ConstructorSignature, LayerOptions
 from keras_collators.ops import compilation
 
 
@@ -16,12 +17,12 @@ class TensorLayer(keras.layers.Layer):
     itself casts nothing to it.
     """
 
+    __signature__ = ConstructorSignature()
     # How many inner axes of nested lists are ragged whatever their lengths.
     ragged_rank = 1
 
-    def __init__(self, *, dtype: Any = "int32", **kwargs: Any) -> None:
-        kwargs["autocast"] = False
-        super().__init__(dtype=dtype, **kwargs)
+    def __init__(self, **kwargs: Unpack[LayerOptions]) -> None:
+        super().__init__(**{"dtype": "int32", **kwargs, "autocast": False})
         self.built = True
 
     def _to_tensors(self, inputs: Any) -> Any:

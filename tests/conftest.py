@@ -16,6 +16,7 @@ QUICK = [
     "test_import_rules.py",
     "test_installation.py",
     "test_names.py",
+    "test_signatures.py",
     "compat/test_calling_convention.py",
     "compat/test_roles.py",
     "compat/test_tensorflow_models.py",

@@ -10,11 +10,12 @@ import pytest
 import keras_collators as kc
 
 ROOT = Path(kc.__file__).parent
-EVERYWHERE = {*sys.stdlib_module_names, "numpy", "tensorflow", "keys"}
+EVERYWHERE = {*sys.stdlib_module_names, "numpy", "tensorflow", "keys", "keywords"}
 BASICS = {"keras", "ops", "arguments", "migrations", "features", "base_layer"}
 ABOVE = {*BASICS, "tokenizers", "media", "chat", "layers", "data"}
 AT_THE_TOP = {
     "keys": set(),
+    "keywords": set(),
     "ops": set(),
     "arguments": set(),
     "migrations": {"keras", "ops", "features"},

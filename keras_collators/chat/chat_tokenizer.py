@@ -4,7 +4,7 @@ import datetime
 import inspect
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import numpy as np
@@ -24,6 +24,7 @@ from keras_collators.chat.routes import Routes
 from keras_collators.features import conversion
 from keras_collators.features.conversion import Feature
 from keras_collators.keys import LABEL, LOSS_WEIGHTS
+from keras_collators.keywords import LayerOptions
 from keras_collators.migrations import chat_configs
 from keras_collators.migrations.iterator_checkpoints import keep_map_sequential
 from keras_collators.tokenizers.tokenizer import Tokenizer
@@ -78,9 +79,9 @@ class ChatTokenizer(TensorLayer):
         keep_columns: Sequence[str] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
         date: str | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
-        stored = kwargs.pop("table", None)
+        stored = kwargs.pop("table", None)  # type: ignore[typeddict-item]
         super().__init__(**{"dtype": "string", **kwargs})
         self.supports_jit = False
         check = Arguments(self)

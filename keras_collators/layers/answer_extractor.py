@@ -1,7 +1,7 @@
 """From a span model's logits back to text."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -16,6 +16,7 @@ from keras_collators.keys import (
     CONTEXT_MASK,
     OFFSET_MAPPING,
 )
+from keras_collators.keywords import LayerOptions
 from keras_collators.layers.predictions import SAMPLES, PredictionReader
 from keras_collators.ops import answers, checks, rows
 from keras_collators.ops.rows import Feature
@@ -51,7 +52,7 @@ class AnswerExtractor(PredictionReader):
         max_answer_length: int = 30,
         null_score_diff_threshold: float | None = None,
         group_by: str | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**kwargs)
         check, threshold = Arguments(self), null_score_diff_threshold

@@ -1,7 +1,7 @@
 """The base of the collators that put several answers after a prompt."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import tensorflow as tf
 
@@ -19,6 +19,7 @@ from keras_collators.keys import (
 )
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import CollatorOptions
 from keras_collators.layers.segments import Segments
 from keras_collators.ops import branches, checks, labels, padding, pairing, rows
 from keras_collators.ops.pairing import Stretch
@@ -35,7 +36,9 @@ class AnswersCollator(Collator):
     # Whether the two answers of `_join_two` teach only by what differs between them.
     compares_answers = False
 
-    def __init__(self, tokenizer: Any, *, share_prompt: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, *, share_prompt: bool = False, **kwargs: Unpack[CollatorOptions]
+    ) -> None:
         super().__init__(tokenizer, **kwargs)
         self.share_prompt = Arguments(self).flag("share_prompt", share_prompt)
 

@@ -1,7 +1,7 @@
 """The base of all collators."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 import keras
 import tensorflow as tf
@@ -14,6 +14,7 @@ from keras_collators.features.reader import Reader
 from keras_collators.features.roles import Declarations
 from keras_collators.features.table import Role
 from keras_collators.keys import END_POSITIONS, INPUT_IDS, LABELS, START_POSITIONS
+from keras_collators.keywords import LayerOptions
 from keras_collators.layers import options
 from keras_collators.layers.collation import Collation, Hook, Outputs
 from keras_collators.layers.padder import Padder
@@ -86,7 +87,7 @@ class Collator(TensorLayer):
         position_ids_start: int = 0,
         pad_values: options.PadValues | None = None,
         features: Mapping[str, Role] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         options.refuse_unknown(type(self), kwargs)
         super().__init__(**kwargs)

@@ -1,6 +1,6 @@
 """Fill in the middle (Bavarian et al., 2022)."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
 from keras_collators.keys import INPUT_IDS
+from keras_collators.keywords import LayerOptions
 from keras_collators.ops import middles, seeds
 from keras_collators.ops.draws import Draws
 from keras_collators.ops.rows import Feature
@@ -32,7 +33,7 @@ class FillInTheMiddle(TensorLayer):
         rate: The share of texts that are rearranged. With `training=False` none is.
         spm_rate: The share of those that get the order SPM.
         prefix_token_id, suffix_token_id, middle_token_id: The sentinels. By default they are
-            found by their usual names, such as <|fim_prefix|>.
+            found by their usual names, such as `<|fim_prefix|>`.
         seed: Makes the series of draws repeatable for calls that pass no seed.
 
     Reads strings, or a dict with `text` whose other features pass through. Gives ragged int32
@@ -54,7 +55,7 @@ class FillInTheMiddle(TensorLayer):
         suffix_token_id: int | None = None,
         middle_token_id: int | None = None,
         seed: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**{"dtype": "string", **kwargs})
         self.supports_jit = False

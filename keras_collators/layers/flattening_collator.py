@@ -1,6 +1,6 @@
 """Padding-free batches."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -23,6 +23,7 @@ from keras_collators.keys import (
 from keras_collators.layers import joining
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import FlatteningOptions
 from keras_collators.layers.padder import Padder
 from keras_collators.ops import checks, compilation, flattening, labels, padding, rows
 
@@ -76,7 +77,7 @@ class FlatteningCollator(Collator):
         split_on: str | None = None,
         max_tokens: int | None = None,
         max_documents: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[FlatteningOptions],
     ) -> None:
         super().__init__(tokenizer, return_position_ids=return_position_ids, **kwargs)
         check = Arguments(self)

@@ -1,6 +1,6 @@
 """BERT's objective."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -10,6 +10,7 @@ from keras_collators.features import documents
 from keras_collators.features.batch import Batch
 from keras_collators.keys import CHINESE_REF, INPUT_IDS, LABELS, WORD_IDS
 from keras_collators.layers.collation import Outputs
+from keras_collators.layers.options import RandomOptions
 from keras_collators.layers.random_collator import RandomCollator
 from keras_collators.ops import labels, replacement, rows, selection, vocabulary, words
 from keras_collators.ops.draws import Draws, chance, draw
@@ -56,7 +57,7 @@ class MaskedLMCollator(RandomCollator):
         whole_word_mask: bool = False,
         min_predictions: int = 0,
         max_predictions: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[RandomOptions],
     ) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -13,6 +13,7 @@ from keras_collators.keys import ATTENTION_MASK, DENOISER, INPUT_IDS, LABELS
 from keras_collators.layers import sentinels
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.denoising import Denoiser
+from keras_collators.layers.options import RandomOptions
 from keras_collators.layers.padder import Tensors
 from keras_collators.ops import compaction, dropping, padding, rows, spans
 from keras_collators.ops.draws import Draws
@@ -62,7 +63,7 @@ class MixtureOfDenoisersCollator(Denoiser):
         mode_token_ids: Mapping[str, int | Sequence[int]] | None = None,
         sentinel_start_id: int | None = None,
         num_sentinels: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[RandomOptions],
     ) -> None:
         super().__init__(tokenizer, **kwargs)
         self.denoisers = _checked_denoisers(denoisers)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -15,6 +15,7 @@ from keras_collators.features.roles import Declarations
 from keras_collators.features.table import Role
 from keras_collators.keys import ATTENTION_MASK, CHOICE_MASK, INPUT_IDS, LABELS
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import CollatorOptions
 from keras_collators.ops import checks, padding, rows
 from keras_collators.ops.rows import Feature
 
@@ -40,7 +41,9 @@ class MultipleChoiceCollator(Collator):
     may_read = {CHOICE_MASK: "token"}
     ragged_rank = 2
 
-    def __init__(self, tokenizer: Any, *, num_choices: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, *, num_choices: int | None = None, **kwargs: Unpack[CollatorOptions]
+    ) -> None:
         super().__init__(tokenizer, **kwargs)
         self.num_choices = Arguments(self).optional("num_choices", num_choices)
         self.supports_jit &= self.num_choices is not None

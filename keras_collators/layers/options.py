@@ -10,10 +10,42 @@ import keras
 from keras_collators.features import table
 from keras_collators.features.table import Role
 from keras_collators.keys import ATTENTION_MASK, INPUT_IDS
+from keras_collators.keywords import LayerOptions
 from keras_collators.ops.rows import Fill
 
 KERAS_OPTIONS = ("name", "dtype", "trainable", "autocast")
 PadValues = Mapping[str, Fill]
+
+
+class PackingOptions(LayerOptions, total=False):
+    """The arguments of `Collator` that `PackingCollator` hands on."""
+
+    truncation: bool
+    pad_to_multiple_of: int | None
+    truncation_side: str
+    position_ids_start: int
+    pad_values: PadValues | None
+    features: Mapping[str, Role] | None
+
+
+class FlatteningOptions(PackingOptions, total=False):
+    """The arguments of `Collator` that `FlatteningCollator` hands on."""
+
+    max_length: int | None
+
+
+class CollatorOptions(FlatteningOptions, total=False):
+    """All arguments of `Collator`, for the collators that pad each row."""
+
+    padding: str | bool
+    padding_side: str | None
+    return_position_ids: bool
+
+
+class RandomOptions(CollatorOptions, total=False):
+    """All arguments of `RandomCollator`."""
+
+    seed: int | None
 
 
 def names(cls: type) -> list[str]:

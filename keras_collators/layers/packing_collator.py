@@ -1,6 +1,6 @@
 """Several documents in a row."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -23,6 +23,7 @@ from keras_collators.keys import (
 from keras_collators.layers import joining
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import PackingOptions
 from keras_collators.ops import branches, checks, labels, packing, prompts, rows
 from keras_collators.ops.splitting import FindPrompts
 
@@ -70,11 +71,11 @@ class PackingCollator(Collator):
         num_rows: int | None = None,
         return_position_ids: bool = True,
         separator_id: int | None = -100,
-        **kwargs: Any,
+        **kwargs: Unpack[PackingOptions],
     ) -> None:
-        kwargs.setdefault("padding", "max_length")
+        options: dict[str, Any] = {"padding": "max_length", **kwargs}
         super().__init__(
-            tokenizer, max_length=max_length, return_position_ids=return_position_ids, **kwargs
+            tokenizer, max_length=max_length, return_position_ids=return_position_ids, **options
         )
         check = Arguments(self)
         self.max_length: int = check.integer("max_length", max_length)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,7 @@ from keras_collators.arguments import Arguments
 from keras_collators.features.batch import Batch
 from keras_collators.keys import INPUT_IDS, LABELS, PERM_MASK, TARGET_MAPPING
 from keras_collators.layers.collation import Outputs
+from keras_collators.layers.options import RandomOptions
 from keras_collators.layers.random_collator import RandomCollator
 from keras_collators.ops import (
     checks,
@@ -59,7 +60,7 @@ class PermutationLMCollator(RandomCollator):
         plm_probability: float = 1 / 6,
         max_span_length: int = 5,
         max_bytes: int = 2**31,
-        **kwargs: Any,
+        **kwargs: Unpack[RandomOptions],
     ) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)

@@ -1,6 +1,6 @@
 """Continuing a text from a prefix that is read both ways (Raffel et al., 2020)."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -12,6 +12,7 @@ from keras_collators.keys import DOCUMENT_IDS, INPUT_IDS, LABELS, PREFIX_MASK
 from keras_collators.layers import joining
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.denoising import Denoiser
+from keras_collators.layers.options import RandomOptions
 from keras_collators.ops import compaction, labels, padding, rows, spans
 from keras_collators.ops.draws import Draws
 
@@ -44,7 +45,7 @@ class PrefixLMCollator(Denoiser):
         *,
         noise_density: float = 0.5,
         decoder_only: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[RandomOptions],
     ) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)

@@ -1,7 +1,7 @@
 """An answer's characters as token positions."""
 
 import warnings
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -24,6 +24,7 @@ from keras_collators.keys import (
 )
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import CollatorOptions
 from keras_collators.ops import answers, checks, labels, padding, rows, vocabulary
 
 _OWNER = "QuestionAnsweringCollator"
@@ -65,7 +66,9 @@ class QuestionAnsweringCollator(Collator):
         "_edges": "token",
     }
 
-    def __init__(self, tokenizer: Any, *, labelled_text: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, *, labelled_text: str | None = None, **kwargs: Unpack[CollatorOptions]
+    ) -> None:
         super().__init__(tokenizer, **kwargs)
         if labelled_text is None:
             cuts_first = getattr(tokenizer, "truncation", None) == "only_first"

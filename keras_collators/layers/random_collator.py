@@ -1,7 +1,7 @@
 """The base of collators that draw."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import tensorflow as tf
 
@@ -10,6 +10,7 @@ from keras_collators.features.batch import Batch
 from keras_collators.keys import INPUT_IDS
 from keras_collators.layers.collation import Hook, Outputs
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import CollatorOptions
 from keras_collators.ops import seeds
 from keras_collators.ops.draws import Draws
 from keras_collators.ops.seeds import Seed
@@ -33,7 +34,9 @@ class RandomCollator(Collator):
 
     uses_seed = True
 
-    def __init__(self, tokenizer: Any, *, seed: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, *, seed: int | None = None, **kwargs: Unpack[CollatorOptions]
+    ) -> None:
         super().__init__(tokenizer, **kwargs)
         self.seed = Arguments(self).seed(seed)
         self._seeds = seeds.SeedSeries(type(self).__name__, self.seed)

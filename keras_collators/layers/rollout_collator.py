@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -29,6 +29,7 @@ from keras_collators.keys import (
 )
 from keras_collators.layers.answers_collator import AnswersCollator
 from keras_collators.layers.collation import Outputs
+from keras_collators.layers.options import CollatorOptions
 from keras_collators.ops import branches, checks, dropping, rows
 from keras_collators.ops.pairing import Stretch
 
@@ -81,7 +82,7 @@ class RolloutCollator(AnswersCollator):
         scale_rewards: str = "group",
         mask_truncated_completions: bool = False,
         eos_token_ids: Sequence[int] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[CollatorOptions],
     ) -> None:
         super().__init__(tokenizer, share_prompt=share_prompt, **kwargs)
         check = Arguments(self)

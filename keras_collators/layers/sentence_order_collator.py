@@ -1,6 +1,6 @@
 """ALBERT's sentence-order prediction."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -10,6 +10,7 @@ from keras_collators.features.batch import Batch
 from keras_collators.features.lengths import PAIR_SPECIAL_TOKENS
 from keras_collators.keys import FIRST_IDS, SECOND_IDS, SENTENCE_ORDER_LABEL, TOKEN_TYPE_IDS
 from keras_collators.layers.collation import Outputs
+from keras_collators.layers.options import RandomOptions
 from keras_collators.layers.random_collator import RandomCollator
 from keras_collators.layers.segments import Segments
 from keras_collators.ops import pairing
@@ -39,7 +40,9 @@ class SentenceOrderCollator(RandomCollator):
     reads = {FIRST_IDS: "target", SECOND_IDS: "target"}
     writes = {TOKEN_TYPE_IDS: "token", SENTENCE_ORDER_LABEL: "example"}
 
-    def __init__(self, tokenizer: Any, *, swap_probability: float = 0.5, **kwargs: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, *, swap_probability: float = 0.5, **kwargs: Unpack[RandomOptions]
+    ) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)
         self.swap_probability = check.number("swap_probability", swap_probability)

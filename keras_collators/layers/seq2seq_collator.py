@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import keras
 import tensorflow as tf
@@ -25,6 +25,7 @@ from keras_collators.keys import (
 from keras_collators.layers import audio
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import CollatorOptions
 from keras_collators.layers.padder import Padder, Tensors
 from keras_collators.ops import (
     checks,
@@ -82,7 +83,7 @@ class Seq2SeqCollator(Collator):
         strip_start_token: bool = True,
         frame_axis: int | None = None,
         max_frames: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[CollatorOptions],
     ) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)

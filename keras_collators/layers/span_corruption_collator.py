@@ -1,6 +1,6 @@
 """T5's objective."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,7 @@ from keras_collators.keys import INPUT_IDS, LABELS
 from keras_collators.layers import sentinels
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.denoising import Denoiser
+from keras_collators.layers.options import RandomOptions
 from keras_collators.ops import compaction, padding, rows, spans
 from keras_collators.ops.draws import Draws
 
@@ -27,7 +28,7 @@ class SpanCorruptionCollator(Denoiser):
         sentinel_start_id: The first sentinel; the next ones count down. The default is the
             tokenizer's <extra_id_0>, or else its last id if that is a special one.
         num_sentinels: How many there are. A row that wants more spans gets fewer, longer ones.
-            The default is all <extra_id_…>, the run of special ids from the first down, or 100.
+            The default is all `<extra_id_…>`, the run of special ids from the first down, or 100.
         seed: Makes the series of draws repeatable for calls that pass no seed.
 
     Returns `input_ids` `[batch, width]`, and `labels` `[batch, target width]`: each sentinel and
@@ -48,7 +49,7 @@ class SpanCorruptionCollator(Denoiser):
         mean_noise_span_length: float = 3,
         sentinel_start_id: int | None = None,
         num_sentinels: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[RandomOptions],
     ) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)

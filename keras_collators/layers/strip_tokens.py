@@ -1,7 +1,7 @@
 """Removing ids from rows."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 
@@ -9,6 +9,7 @@ from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
 from keras_collators.features import conversion
 from keras_collators.keys import INPUT_IDS
+from keras_collators.keywords import LayerOptions
 from keras_collators.ops import stripping
 from keras_collators.ops.rows import Feature
 
@@ -24,7 +25,7 @@ class StripTokens(TensorLayer):
     [[5, 6], []]
     """
 
-    def __init__(self, token_ids: int | Iterable[int], **kwargs: Any) -> None:
+    def __init__(self, token_ids: int | Iterable[int], **kwargs: Unpack[LayerOptions]) -> None:
         super().__init__(**kwargs)
         listed = token_ids if isinstance(token_ids, Iterable) else [token_ids]
         check = Arguments(self)

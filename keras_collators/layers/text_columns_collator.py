@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -14,6 +14,7 @@ from keras_collators.features.roles import Declarations
 from keras_collators.features.table import Role
 from keras_collators.keys import ATTENTION_MASK, INPUT_IDS, LABELS
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import CollatorOptions
 from keras_collators.layers.padder import Padder
 from keras_collators.ops import checks, compilation, padding, rows
 from keras_collators.ops.rows import Feature
@@ -49,7 +50,7 @@ class TextColumnsCollator(Collator):
         *,
         max_lengths: Mapping[str, int] | None = None,
         num_texts: Mapping[str, int] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[CollatorOptions],
     ) -> None:
         max_lengths = _by_column("max_lengths", max_lengths)
         if max_lengths and kwargs.get("padding") == "max_length" and not kwargs.get("max_length"):

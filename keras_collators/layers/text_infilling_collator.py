@@ -1,7 +1,7 @@
 """BART's objective (Lewis et al., 2020)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,7 @@ from keras_collators.features.batch import Batch
 from keras_collators.keys import ATTENTION_MASK, INPUT_IDS, LABELS
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.denoising import Denoiser
+from keras_collators.layers.options import RandomOptions
 from keras_collators.layers.padder import Tensors
 from keras_collators.ops import infilling, labels, padding, rows, vocabulary
 from keras_collators.ops.draws import Draws
@@ -48,7 +49,7 @@ class TextInfillingCollator(Denoiser):
         mean_noise_span_length: float = 3,
         permute_sentences: bool = True,
         sentence_end_ids: Sequence[int] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[RandomOptions],
     ) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)

@@ -1,7 +1,7 @@
 """A label for each token or word."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -12,6 +12,7 @@ from keras_collators.features.batch import Batch
 from keras_collators.keys import LABEL, LABELS, SEQUENCE_IDS, TOKEN_TYPE_IDS, WORD_IDS, WORD_LABELS
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import CollatorOptions
 from keras_collators.ops import (
     checks,
     labels,
@@ -56,7 +57,7 @@ class TokenClassificationCollator(Collator):
         label_all_tokens: bool = False,
         b_to_i: Sequence[int] | Mapping[int, int] | None = None,
         labelled_text: str = "last",
-        **kwargs: Any,
+        **kwargs: Unpack[CollatorOptions],
     ) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)

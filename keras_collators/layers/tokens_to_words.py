@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -15,6 +15,7 @@ from keras_collators.keys import (
     TOKEN_TYPE_IDS,
     WORD_IDS,
 )
+from keras_collators.keywords import LayerOptions
 from keras_collators.layers.predictions import SAMPLES, PredictionReader
 from keras_collators.ops import checks, compilation, labels, rows, words
 from keras_collators.ops.rows import Feature
@@ -49,7 +50,7 @@ class TokensToWords(PredictionReader):
         aggregation_strategy: str = "first",
         labelled_text: str = "last",
         max_words: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**kwargs)
         check, strategies = Arguments(self), ("first", "average", "max")

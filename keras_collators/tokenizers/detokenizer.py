@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import numpy as np
@@ -12,6 +12,7 @@ from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
 from keras_collators.features import conversion
 from keras_collators.keys import ATTENTION_MASK, INPUT_IDS
+from keras_collators.keywords import LayerOptions
 from keras_collators.ops import checks, stripping
 from keras_collators.ops.labels import IGNORED
 from keras_collators.tokenizers import foreign
@@ -41,7 +42,9 @@ class Detokenizer(TensorLayer):
     [b'[CLS] playing! [SEP]', b'']
     """
 
-    def __init__(self, tokenizer: Any, *, skip_special_tokens: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, *, skip_special_tokens: bool = False, **kwargs: Unpack[LayerOptions]
+    ) -> None:
         super().__init__(**kwargs)
         self.supports_jit = False
         self.skip_special_tokens = Arguments(self).flag("skip_special_tokens", skip_special_tokens)

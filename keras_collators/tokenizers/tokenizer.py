@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -12,6 +12,7 @@ from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
 from keras_collators.features import table
 from keras_collators.features.conversion import Feature
+from keras_collators.keywords import LayerOptions, spelled_out
 from keras_collators.migrations import tokenizer_configs
 from keras_collators.tokenizers import (
     encoder,
@@ -27,6 +28,7 @@ from keras_collators.tokenizers.pipeline import Pipeline
 from keras_collators.tokenizers.processors.template import Part
 from keras_collators.tokenizers.processors.truncation import Truncation
 from keras_collators.tokenizers.text_rows import TextRowEncoder
+from keras_collators.tokenizers.tokenizer_keywords import PretrainedOptions, TokenizerOptions
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -100,7 +102,7 @@ class Tokenizer(TensorLayer):
         model_max_length: int | None = None,
         chat_template: str | Mapping[str, str] | None = None,
         special_tokens_map: Mapping[str, str | None] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         given = {name: value for name, value in locals().items() if name in tokenizer_options.NAMES}
         super().__init__(**{"dtype": "string", **kwargs})
@@ -122,6 +124,7 @@ class Tokenizer(TensorLayer):
         self._layout(is_pair=False, add_special_tokens=self.add_special_tokens)
 
     @classmethod
+    @spelled_out
     def from_pretrained(
         cls,
         name_or_folder: str | os.PathLike[str],
@@ -131,7 +134,7 @@ class Tokenizer(TensorLayer):
         subfolder: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         local_files_only: bool = False,
-        **options: Any,
+        **options: Unpack[PretrainedOptions],
     ) -> "Tokenizer":
         """Reads a model hub name, a folder, or one vocabulary file.
 
@@ -143,11 +146,12 @@ class Tokenizer(TensorLayer):
         """
         hub_options = (revision, token, cache_dir, local_files_only)
         path = pretrained.find(name_or_folder, subfolder, *hub_options)
-        definition, options = pretrained.load(path, options)
-        return cls(definition, **options)
+        definition, found = pretrained.load(path, {**options})
+        return cls(definition, **found)
 
     @classmethod
-    def from_keras_hub(cls, tokenizer: object, **options: Any) -> "Tokenizer":
+    @spelled_out
+    def from_keras_hub(cls, tokenizer: object, **options: Unpack[TokenizerOptions]) -> "Tokenizer":
         """Runs the vocabulary of a KerasHub tokenizer or preprocessor, as its model was trained.
 
         Texts get the model's special tokens around them, which KerasHub leaves to its
@@ -155,11 +159,16 @@ class Tokenizer(TensorLayer):
         """
         wanted = "Tokenizer.from_keras_hub takes a KerasHub tokenizer or preprocessor"
         definition, declared = foreign.adapt(tokenizer, wanted).convert()
-        return cls(definition, **pretrained.override(declared, options))
+        return cls(definition, **pretrained.override(declared, {**options}))
 
     @classmethod
+    @spelled_out
     def from_vocabulary(
-        cls, pieces: Sequence[str], *, lowercase: bool | None = None, **options: Any
+        cls,
+        pieces: Sequence[str],
+        *,
+        lowercase: bool | None = None,
+        **options: Unpack[TokenizerOptions],
     ) -> "Tokenizer":
         """BERT's WordPiece from pieces in the order of their ids, with [UNK], [CLS] and [SEP].
 

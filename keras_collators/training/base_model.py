@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_collators.keywords import ConstructorSignature
 from keras_collators.ops import compilation
 from keras_collators.training import model_files, readiness
 from keras_collators.training.scoring.token_scores import ScoreRequest, TokenScores
@@ -25,6 +26,7 @@ class WrapperModel(keras.Model):
     place of `x`. Keras's own steps run as they are, on every backend.
     """
 
+    __signature__ = ConstructorSignature()
     fit_task: str
 
     def __init__(self, trained: keras.Model, **kwargs: Any) -> None:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -12,6 +12,7 @@ from keras_collators.base_layer import TensorLayer
 from keras_collators.features.roles import Declarations
 from keras_collators.features.table import Role, checked_roles
 from keras_collators.keys import BRANCH_IDS, LABELS, LOSS_WEIGHTS, MASK_POSITIONS
+from keras_collators.keywords import LayerOptions, spelled_out
 from keras_collators.migrations.iterator_checkpoints import keep_map_sequential
 from keras_collators.ops import checks
 from keras_collators.training import backend, class_weights, model_inputs, readiness, signatures
@@ -27,6 +28,18 @@ from keras_collators.training.targets import (
     read,
 )
 from keras_collators.training.tasks import OF_ANSWERS, SHIFTED, check_task
+
+
+class FormatOptions(LayerOptions, total=False):
+    """The arguments of `FitFormat` that `for_model` hands on."""
+
+    targets: Names | None
+    class_weight: Sequence[float] | Mapping[Any, Any] | None
+    features: Mapping[str, Role] | None
+    max_predictions: int | None
+    ignore_boundaries: bool
+    check_labels: bool
+    empty_media: Shapes | None
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -81,7 +94,7 @@ class FitFormat(TensorLayer):
         ignore_boundaries: bool = False,
         check_labels: bool = True,
         empty_media: Shapes | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**kwargs)
         check_task("FitFormat", task)
@@ -109,7 +122,10 @@ class FitFormat(TensorLayer):
             )
 
     @classmethod
-    def for_model(cls, model: keras.Model, task: str | None = None, **options: Any) -> "FitFormat":
+    @spelled_out
+    def for_model(
+        cls, model: keras.Model, task: str | None = None, **options: Unpack[FormatOptions]
+    ) -> "FitFormat":
         """Makes the format with exactly the keys of a KerasHub task or a Functional model.
 
         Args:
@@ -130,7 +146,8 @@ class FitFormat(TensorLayer):
         given = _checked_names("targets", options.pop("targets", None), "outputs")
         if task in SHIFTED:
             options.setdefault("empty_media", signatures.empty_media(model))
-        layer = cls(task, keys, targets=signatures.head_targets(model, task, given), **options)
+        options["targets"] = signatures.head_targets(model, task, given)
+        layer = cls(task, keys, **options)
         readiness.check(model, task)
         layer._model = weakref.ref(model)  # It may be compiled later, so each call looks again.
         return layer

@@ -1,11 +1,12 @@
 """Models that give each document of a packed row the logits that it has alone."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 from keras import ops
 
 from keras_collators.keys import BRANCH_IDS, DOCUMENT_IDS, TOKEN_IDS
+from keras_collators.keywords import LayerOptions
 from keras_collators.migrations import packed_gpt2
 from keras_collators.training.backend import Tensor
 from keras_collators.training.packed.attention import document_attention_mask
@@ -49,7 +50,7 @@ class PackedCausalLM(PackedDecoder):
         *,
         final_logit_cap: float | None = None,
         remat: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         super().__init__(backbone, remat, **kwargs)
         self.final_logit_cap = final_logit_cap or getattr(backbone, "final_logit_cap", None)

@@ -1,11 +1,12 @@
 """A policy beside the reference that it is compared with in each step."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 from keras import ops
 
 from keras_collators.arguments import Arguments
+from keras_collators.keywords import LayerOptions
 from keras_collators.training.backend import Tensor
 from keras_collators.training.base_model import WrapperModel
 from keras_collators.training.model_files import serialized
@@ -41,7 +42,10 @@ class DPOModel(WrapperModel):
     fit_task = PREFERENCE
 
     def __init__(
-        self, policy: keras.Model, reference: keras.Model | None = None, **kwargs: Any
+        self,
+        policy: keras.Model,
+        reference: keras.Model | None = None,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         check = Arguments("DPOModel")
         check.instance("policy", policy, keras.Model, "a Keras model")

@@ -1,12 +1,13 @@
 """A decoder that gives a conversation one number."""
 
 import math
-from typing import Any
+from typing import Unpack
 
 import keras
 from keras import ops
 
 from keras_collators.keys import BRANCH_IDS, DOCUMENT_IDS
+from keras_collators.keywords import LayerOptions
 from keras_collators.training.backend import Tensor, require_on_tensorflow
 from keras_collators.training.packed.packed_decoder import Features, PackedDecoder
 from keras_collators.training.scoring.token_scores import ScoreRequest
@@ -40,7 +41,9 @@ class RewardModel(PackedDecoder):
 
     fit_task = REWARD
 
-    def __init__(self, backbone: keras.Model, *, remat: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, backbone: keras.Model, *, remat: bool = False, **kwargs: Unpack[LayerOptions]
+    ) -> None:
         super().__init__(backbone, remat, **kwargs)
         # A bias would cancel in each pair. In half precision, close rewards would tie.
         small = keras.initializers.RandomNormal(stddev=0.02)

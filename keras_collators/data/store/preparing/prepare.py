@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from keras_collators.arguments import Arguments
 from keras_collators.data.protocols import Preparing
@@ -12,11 +12,28 @@ from keras_collators.data.sources.storage import Files, find_files, require_pyar
 from keras_collators.data.store.preparing.cache import cache_folder
 from keras_collators.data.store.preparing.work_folder import WorkFolder, explaining_full_disk
 from keras_collators.data.store.token_store import TokenStore
+from keras_collators.keywords import spelled_out
 
 # A `TokenStore`, or None for a shard that is not the last to finish.
 Prepared = Any
 
 
+class ReadingOptions(TypedDict, total=False):
+    """The arguments that say how files are written."""
+
+    format: str | None
+    field: str | None
+    header: Sequence[str] | None
+    skip_rows: int
+    delimiter: str | None
+    quoted: bool | None
+    quotechar: str | None
+    text_columns: Sequence[str]
+    number_columns: Sequence[str]
+    documents: str | None
+
+
+@spelled_out
 def prepare(
     source: Any,
     layer: Preparing,
@@ -28,7 +45,7 @@ def prepare(
     shard_index: int = 0,
     num_workers: int | None = None,
     progress: bool = True,
-    **file_options: Any,
+    **file_options: Unpack[ReadingOptions],
 ) -> Prepared:
     """Checks and tokenizes every row once, and returns a `TokenStore`.
 
@@ -109,6 +126,7 @@ def prepare(
     return store
 
 
+@spelled_out
 def beam_transform(
     files: Files,
     layer: Preparing,
@@ -116,7 +134,7 @@ def beam_transform(
     folder: str | os.PathLike[str],
     columns: Sequence[str] | Mapping[str, str | None] | None = None,
     skip_invalid: bool = False,
-    **file_options: Any,
+    **file_options: Unpack[ReadingOptions],
 ) -> Any:
     """`prepare` as the root of an Apache Beam pipeline. It writes the same bytes.
 

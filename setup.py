@@ -12,6 +12,7 @@ AUDIO = ["soundfile>=0.13", "soxr>=0.5"]
 BEAM = ["apache-beam>=2.79"]
 PEERS = ["transformers>=5,<6", "tokenizers", "datasets>=4", "grain"]
 BENCHMARK = [*ARROW, *AUDIO, *PEERS, "pillow", "tiktoken", "gigatoken", "matplotlib", "psutil"]
+DOCS = ["sphinx>=8.2"]
 TEST = ["jax", "torch==2.13.0", "trl>=1.20", "pytest", "pytest-xdist", "ruff", "mypy"]
 TEST += ["pandas", "s3fs", "moto[server]", "megatron-core"]
 
@@ -49,7 +50,8 @@ setup(
         "arrow": ARROW,
         "audio": [*ARROW, *AUDIO],
         "beam": [*ARROW, *BEAM],
-        "test": [*BENCHMARK, *BEAM, *TEST],
+        "docs": DOCS,
+        "test": [*BENCHMARK, *BEAM, *DOCS, *TEST],
         "benchmark": BENCHMARK,
     },
 )

@@ -62,6 +62,77 @@ class ChatTokenizer(TensorLayer):
     >>> features = layer({"prompt": ["Hi"], "completion": ["Hello"]})
     >>> features["input_ids"].to_list(), features["completion_mask"].to_list()
     ([[4, 6, 3, 5, 7, 3]], [[0, 0, 0, 0, 1, 1]])
+
+    Input is Python lists and dicts, an Arrow table, a `datasets.Dataset`, or tensors as
+    `from_files` gives them. Dense tensors are padded with empty roles, and a vector of messages as
+    `prompt` has one for each row. One example gives vectors. With `add_generation_prompt=True`,
+    prompts alone and bare strings are input too.
+
+    The arguments have these further effects:
+
+    - The tokenizer's own `max_length` and special-token settings are not used, so BOS appears only
+      where the template puts it. Where there are tools, its `tool_use` template is the default.
+    - A prompt beyond `max_length` is an error in serving, as is a row with no target left in
+      `prepare`. In `render`, `continue_final_message` may also be "reasoning_content".
+    - `date` doesn't advance, so a serving layer whose template prints one needs it to be traced or
+      saved.
+
+    Layouts are read as follows:
+
+    - Names are read in any case style, and roles in any letter case. `human` is `user`; `gpt`,
+      `bot` and `model` are `assistant`; `observation`, `function` and `ipython` are `tool`;
+      `developer` is `system` unless the template knows it.
+    - Alpaca's `input` follows the `instruction` after a newline, and the replies in its `history`
+      are trained on. An answer that repeats its prompt has it once. A `completion` or an `output`
+      with no prompt is an error.
+    - The column `system` opens each conversation that has no system message. It is a string, or
+      parts as Bedrock, Anthropic and Gemini have them. `system_prompt`, `system_instruction` and
+      `system_message` are the same, unless `keep_columns` names them.
+    - Reasoning is `reasoning_content`, `thinking`, `reasoning`, a part (also one with Gemini's
+      `"thought": true`), or `<think>…</think>` in the content, which stays as typed where the
+      template has other tags. Beside a `completion` or an `output`, it may be a column.
+    - A `refusal` is the text of a reply that has no other. A `channel` other than `final`, a
+      `recipient`, and a `prefix`, `partial`, `ipython` or `eot` that changes a message's meaning
+      are errors.
+    - A column that the template reads as a variable, such as `enable_thinking`, counts as part of
+      the row's `chat_template_kwargs`.
+    - A `label` of true or false, or 1 or 0, stays as a boolean. Beside `messages` or a `history` it
+      judges the last reply, and only that is under the mask. Any other value is an error unless
+      `keep_columns` names the column.
+    - In ms-swift's pairs, `rejected_response` stands for all that follows the last user message, so
+      the chosen calls are scored too. `rejected_messages` holds a whole conversation instead, as do
+      Fireworks' `{"chosen": {"messages": [...]}, ...}`. `chosen_response` is `chosen`.
+    - A pair's prompt ends where the first reply that differs starts, or earlier if the two tokenize
+      differently. Beside whole conversations, a string in `prompt` must be a copy. `train_on`
+      doesn't apply to pairs.
+
+    An empty value is never an error. Other unknown names are judged by their words:
+
+    - An unknown field of a message or a part is an error, unless it is a note. A weight or a flag
+      within a note is a field of its own, to map as in `columns={"metadata.masked": "masked"}`.
+    - A message's field that stands as a column, such as `train`, is an error, and so is the
+      reverse, also after `columns` has mapped it. A row's `loss_weights` is one number. That column
+      always stays, as do `margin`, `ref_chosen_logps` and `ref_rejected_logps`.
+    - A column that is not kept is an error if it has a word for media or training: image, video,
+      audio, weight, loss, mask (but not `attention_mask`), masked, train or trainable. So is one
+      that ends in `_tools`, or names content of one side of a pair, such as `rejected_system`.
+    - So is a column with a word for content, such as system, prompt, question, context, answer,
+      reasoning, tool or document, also one of another layout. It passes if it is a note, or if each
+      of its texts is the whole text or reasoning of a message, as UltraChat's `prompt` is. A lone
+      number or flag passes too, except under a bare name such as `answer`.
+    - A note's name ends in a word such as id, time, model, source, count, score or signature, or
+      begins with num, n, meta or metadata. A name with a word for media or training is never a
+      note. `chat/spellings.py` lists all these words.
+
+    At the edges of a reply, the mask follows these rules:
+
+    - The tags around reasoning are part of the reply, whether they are typed or the template
+      supplies them, and also where the generation prompt ends in `<think>`. A trained reply that
+      opens with `<think>` and never closes it is an error.
+    - A token that holds characters of both the header and the reply belongs to the reply. So does
+      the header's last space where it is a token of its own, as before a digit.
+    - A template that ends no reply with a token is an error, unless `train_on` is "all" or a list
+      of roles.
     """
 
     def __init__(
@@ -82,7 +153,8 @@ class ChatTokenizer(TensorLayer):
         **kwargs: Unpack[LayerOptions],
     ) -> None:
         stored = kwargs.pop("table", None)  # type: ignore[typeddict-item]
-        super().__init__(**{"dtype": "string", **kwargs})
+        kwargs.setdefault("dtype", "string")
+        super().__init__(**kwargs)
         self.supports_jit = False
         check = Arguments(self)
         self.tokenizer = chat_arguments.to_tokenizer(tokenizer)
@@ -151,6 +223,37 @@ class ChatTokenizer(TensorLayer):
         `documents` and `chat_template_kwargs`. `tools` here are for every example that has none.
         A conversation whose earlier replies the template changes becomes several examples, which
         are a batch even if one example was given.
+
+        These need `render`, and a call of the layer refuses them by name:
+
+        - tool calls, a row's own `tools`, `documents` or `chat_template_kwargs`, `train_detail`,
+          and other fields of a message that the template reads;
+        - a conversation that must become several examples;
+        - roles other than system, user, assistant, tool, an opening developer, and those in
+          `train_on`;
+        - text that the template looks for and acts on, such as a second `</think>`;
+        - a message that the template moves, such as a late system message for DeepSeek;
+        - every conversation, if the template rewrites or numbers its messages, or reads only parts.
+
+        Each template gets the form that it reads: arguments as an object, or as JSON text for
+        DeepSeek V3; contents as strings, or as parts for Idefics. A text, reasoning, call,
+        argument, tool or document that it leaves out or cuts is an error.
+
+        - Tools reach the template as they are. Those in `functions`, and those in a `tools` that is
+          one JSON text, are put in `{"type": "function", "function": ...}` if they lack it. Map a
+          column of another name to `functions` to get that.
+        - Gemini's and Anthropic's calls must be converted to OpenAI's layout.
+        - A `function_call` turn, or ms-swift's `tool_call`, holds JSON, or words and then calls in
+          `<tool_call>` tags, after any reasoning. ms-swift's `tool_response` is `tool`.
+        - Such a turn joins the reply or the calls just before it, so it must have their weight, and
+          no words or reasoning of its own. A trained call after a reply that is turned off stays a
+          turn of its own. No other neighbours are joined.
+        - A run of results is put in the order of its calls, if each names one by `tool_call_id`, or
+          else by `name`.
+        - What a template prints as JSON gives the same ids from a JSON file as from Python, or an
+          error. An object that arrives as tensors is refused: name its key in `json_columns`, or
+          for Parquet pass the table itself. A template's variable that is the JSON text of a list
+          or an object is read as that.
         """
         given = python_input.to_rows(conversations, self._routes.spellings, self.keep_columns)
         features, sources, failures = self._render(given, tools)

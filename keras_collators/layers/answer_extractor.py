@@ -44,6 +44,9 @@ class AnswerExtractor(PredictionReader):
     >>> batch |= {"start_logits": [[9.0, 2.0, 1.0]], "end_logits": [[9.0, 2.0, 1.0]]}
     >>> kc.AnswerExtractor()(batch)["answer_text"].numpy().tolist()
     [b'Ada']
+
+    `overflow_to_sample_mapping` counts within one call of the tokenizer, so for windows from
+    several calls pass an id through, and name it in `group_by`. The layer runs on the host.
     """
 
     def __init__(

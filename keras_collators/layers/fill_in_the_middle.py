@@ -43,6 +43,10 @@ class FillInTheMiddle(TensorLayer):
     >>> layer = kc.FillInTheMiddle(kc.Tokenizer.from_vocabulary(pieces), rate=1)
     >>> sorted(layer(["a"], seed=[0, 0])["input_ids"].to_list()[0])
     [2, 3, 4, 5, 6, 7]
+
+    The parts are tokenized apart. With a lossless tokenizer their ids rejoin to the text, since
+    SentencePiece's leading space goes on the first part only. Packing the rows as plain text gives
+    the paper's document-level FIM.
     """
 
     def __init__(
@@ -57,7 +61,8 @@ class FillInTheMiddle(TensorLayer):
         seed: int | None = None,
         **kwargs: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(**{"dtype": "string", **kwargs})
+        kwargs.setdefault("dtype", "string")
+        super().__init__(**kwargs)
         self.supports_jit = False
         check = Arguments(self)
         self.tokenizer = to_tokenizer(check, tokenizer)

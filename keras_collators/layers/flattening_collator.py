@@ -54,6 +54,8 @@ class FlatteningCollator(Collator):
     >>> batch = collator([[5, 6, 7], [8, 9]])
     >>> batch["labels"].numpy().tolist(), batch["offsets"].numpy().tolist()
     ([[-100, 6, 7, -100, 9]], [0, 3, 5])
+
+    A position becomes an index into the joined row. An empty row is a document of length 0.
     """
 
     # It also writes `labels`, unless the batch has one for each example.

@@ -42,6 +42,9 @@ class MaskedLMCollator(RandomCollator):
     >>> batch = kc.MaskedLMCollator(spec, **everything)([[1, 5, 6, 2]])
     >>> batch["input_ids"].numpy().tolist(), batch["labels"].numpy().tolist()
     ([[1, 3, 3, 2]], [[-100, 5, 6, -100]])
+
+    `min_predictions` and `max_predictions` favour no part of the row. With whole words, the share
+    of tokens stays `mlm_probability`, and each piece is masked, replaced or kept on its own.
     """
 
     may_read = {CHINESE_REF: "target"}

@@ -54,6 +54,16 @@ class PackingCollator(Collator):
     >>> batch = kc.PackingCollator(kc.TokenizerSpec(20, 0), max_length=6)([[5, 6, 2], [7, 8]])
     >>> batch["input_ids"].numpy().tolist(), batch["document_ids"].numpy().tolist()
     ([[5, 6, 2, 7, 8, 0]], [[1, 1, 1, 2, 2, 0]])
+
+    - A prompt is any token, other than an opening BOS, that `completion_mask`, `assistant_masks`,
+      `labels` or a `loss_weights` of 0 keeps out of the loss. On repeated context those features
+      say "no target" too.
+    - Parts overlap in the same way where "wrap" cuts at a row's end. A document whose first target
+      would not fit there starts in the next row. "truncate" cuts on `truncation_side`.
+    - Per-example features keep the order of the input, and `loss_weights` goes onto the tokens. A
+      position is refused, since it would name no row.
+    - Labels that are not the ids are an error, unless `separator_id` is None or the layer that made
+      them is in the same `collate`.
     """
 
     may_read = {LABELS: "token"}

@@ -49,6 +49,10 @@ class PermutationLMCollator(RandomCollator):
     >>> batch = kc.PermutationLMCollator(spec, plm_probability=1)([[5, 6]])
     >>> batch["labels"].numpy().tolist(), batch["perm_mask"].numpy().tolist()
     ([[5, 6]], [[[1.0, 1.0], [0.0, 1.0]]])
+
+    Each span lies in a context of `span / plm_probability` tokens. Both halves of a row share one
+    random order, and the first half comes first. A target sees only earlier targets, and no other
+    token sees any. `max_span_length` is at most 1,024.
     """
 
     writes = {LABELS: "token", PERM_MASK: "example", TARGET_MAPPING: "example"}

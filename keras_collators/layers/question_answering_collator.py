@@ -56,6 +56,14 @@ class QuestionAnsweringCollator(Collator):
     >>> batch = kc.QuestionAnsweringCollator(tokenizer)(windows)
     >>> batch["start_positions"].numpy().tolist(), batch["end_positions"].numpy().tolist()
     ([3], [3])
+
+    The positions cover every token that overlaps the answer, without the whitespace around it. A
+    window also lacks the answer if this layer's own cut takes some of it. Under XLA, give
+    `answer_end` and no strings.
+
+    A `Tokenizer` with windows, or one that cuts only one text, keeps `context` for a batch that has
+    answers. It adds `window_span` too, which shows where a window holds only some of a character's
+    tokens. Pass `context` yourself with another library's windows, and at inference.
     """
 
     reads = {INPUT_IDS: "token", OFFSET_MAPPING: "token"}

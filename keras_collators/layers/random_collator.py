@@ -30,6 +30,10 @@ class RandomCollator(Collator):
     >>> layer = TokenDropout(kc.TokenizerSpec(20, 0))
     >>> layer([[5, 6, 7]], training=False)["input_ids"].numpy().tolist()
     [[5, 6, 7]]
+
+    A draw is an integer hash of the seed, the row's number, the row's tokens and the position. The
+    tokens count because all workers of the tf.data service get the same seeds. Under
+    `enable_op_determinism()` a draw needs a `seed`, or `keras.utils.set_random_seed`.
     """
 
     uses_seed = True

@@ -67,6 +67,17 @@ class Seq2SeqCollator(Collator):
     >>> batch = collator({"input_ids": [[5], [6]], "labels": [[7, 8, 2], [2]]})
     >>> batch["labels"].numpy().tolist(), batch["decoder_input_ids"].numpy().tolist()
     ([[7, 8, 2], [2, -100, -100]], [[1, 7, 8], [1, 2, 0]])
+
+    - Labels that a tokenizer padded with the pad id leave the loss. If that is EOS, the first
+      stays.
+    - Dense labels that lose the start id keep their width. Language, task and timestamp tokens stay
+      targets.
+    - Given `decoder_input_ids` are kept, with any prompt in them. A prompt that comes before the
+      start id, as Whisper's does, begins the decoder's inputs itself.
+    - "last" finds a row's language id also if a cut removes it.
+    - Audio is padded on the right and never cut, so `max_length` is then for the labels.
+      `input_values` get an `attention_mask`, and so do `input_features` with a `frame_axis`, which
+      those of unequal lengths need.
     """
 
     reads: ClassVar[Mapping[str, Role]] = {}

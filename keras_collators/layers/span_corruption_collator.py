@@ -39,6 +39,10 @@ class SpanCorruptionCollator(Denoiser):
     >>> batch = kc.SpanCorruptionCollator(spec, noise_density=0.5)([[5, 5, 1]], seed=[0, 0])
     >>> sorted(batch["input_ids"][0].numpy().tolist()), batch["labels"][0, :3].numpy().tolist()
     ([1, 5, 19], [19, 5, 1])
+
+    Spans don't touch, and no special token is added to the input. A sentinel keeps the other
+    features of its span's first token, and a position whose token is taken out becomes -100. At the
+    default rates, a row of 568 ordinary tokens gives 511 input tokens and 114 labels.
     """
 
     def __init__(

@@ -39,6 +39,8 @@ class TextInfillingCollator(Denoiser):
     >>> batch = layer([[5, 6, 7]], seed=[0, 0])
     >>> batch["input_ids"].numpy().tolist(), batch["labels"].numpy().tolist()
     ([[3, 0, 0]], [[5, 6, 7]])
+
+    Shuffling the sentences costs a sort of each row.
     """
 
     def __init__(

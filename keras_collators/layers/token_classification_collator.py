@@ -44,6 +44,8 @@ class TokenClassificationCollator(Collator):
     >>> batch = {"input_ids": [[1, 5, 6, 7]], "word_ids": [[-1, 0, 0, 1]], "word_labels": [[3, 0]]}
     >>> kc.TokenClassificationCollator(kc.TokenizerSpec(20, 0))(batch)["labels"].numpy().tolist()
     [[-100, 3, -100, 0]]
+
+    A word with no piece has no target, and a word with no label is an error.
     """
 
     may_read = dict.fromkeys(table.LABEL_KEYS, "token")

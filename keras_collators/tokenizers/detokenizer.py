@@ -40,6 +40,14 @@ class Detokenizer(TensorLayer):
     >>> detokenizer = kc.Detokenizer(kc.Tokenizer.from_vocabulary(pieces))
     >>> detokenizer([[2, 5, 4, 6, 7, 3, 0], [-100, 4]]).numpy().tolist()
     [b'[CLS] playing! [SEP]', b'']
+
+    Byte-level BPE round-trips exactly, if its vocabulary has all 256 bytes. SmolLM2's lacks some,
+    such as those of rare control characters, and drops them as `tokenizers` does. WordPiece and
+    SentencePiece give back normalised text, which for Llama 2, Mistral and Gemma keeps all
+    indentation.
+
+    With byte fallback, as in Llama 2 and Gemma, `tokenizers` also gives U+FFFD for every byte token
+    next to half a character, and `sentencepiece` does not. Each is followed for its own files.
     """
 
     def __init__(

@@ -71,6 +71,31 @@ class Tokenizer(TensorLayer):
     >>> features = tokenizer(["Playing!", "[MASK]"])
     >>> features["input_ids"].to_list(), features["word_ids"].to_list()
     ([[2, 5, 6, 7, 3], [2, 4, 3]], [[-1, 0, 0, 1, -1], [-1, 0, -1]])
+
+    Invalid UTF-8 reads as U+FFFD. For pre-split words, offsets count within the word.
+
+    Where both texts of a pair are cut into windows, every window of one is paired with every window
+    of the other, as in `tokenizers`. It is an error if the text that is kept whole fills the row,
+    or leaves a window no longer than `stride`. Later windows have the template's type ids, like the
+    first; for templates such as T5's, `tokenizers` gives them others.
+
+    Time and memory grow linearly with the text, in one line or many. BPE is 10 to 25 times slower
+    by the character on a word of thousands of letters than on prose. One case is quadratic: a word
+    that repeats, thousands of times, a string of several letters whose merges are ranked so that
+    each repeat must wait for the one before it. None of the six published files that were searched
+    for such merges has any.
+
+    Anything over one of these limits is refused with an error that names it:
+
+    - A call takes 64 MiB of text, and gives 134,217,728 tokens in all windows.
+    - A file has 64 MiB, and 1,048,576 pieces and ids.
+    - A piece has 1,024 characters, or 256 bytes in WordPiece. All pieces of a WordPiece or unigram
+      model have 8 MiB, and all added tokens 200,000 bytes.
+    - The squared lengths of the pieces of a BPE .model, tiktoken or Tekken file sum to 134,217,728.
+    - A sequence has 16 steps, and a template 256 tokens.
+    - A text grows 2,048 times through the normalisers, and 16 times through the decoders.
+    - A pattern has 8,192 characters, 1,000 parts with its counts written out, and 128 kinds of
+      character.
     """
 
     def __init__(
@@ -105,7 +130,8 @@ class Tokenizer(TensorLayer):
         **kwargs: Unpack[LayerOptions],
     ) -> None:
         given = {name: value for name, value in locals().items() if name in tokenizer_options.NAMES}
-        super().__init__(**{"dtype": "string", **kwargs})
+        kwargs.setdefault("dtype", "string")
+        super().__init__(**kwargs)
         self.supports_jit = False
         options = tokenizer_options.check(definition, given)
         # One string: Keras would walk a dict of pieces, and take a piece "class_name" for a class.
@@ -143,6 +169,48 @@ class Tokenizer(TensorLayer):
         `add_prefix_space` (a space before each text or pre-split word), `do_lower_case` (BERT),
         `src_lang` (mBART, NLLB), `language`, `task` and `predict_timestamps` (Whisper), and a
         tiktoken file's `pattern`.
+
+        It reads the first of these that it finds, as UTF-8, with or without a BOM and with any line
+        ends:
+
+        1. A tokenizer.json, apart from its padding and truncation.
+        2. A vocab.txt, as BERT's WordPiece. Text is lower-cased; if some pieces have capitals,
+           `do_lower_case` must say whether it is. Line numbers are ids, so a blank line inside the
+           file is an error.
+        3. A vocab.json and a merges.txt, as byte-level BPE in GPT-2's or RoBERTa's layout.
+        4. A SentencePiece .model, unigram or BPE, in the layout of Llama 2, Mistral, Phi-3, Gemma,
+           T5, mT5, ALBERT, DeBERTa-v3, XLM-R, mBART, mBART-50 or NLLB. If none is declared, BPE
+           gets the model's BOS, and unigram its BOS and EOS.
+        5. A tekken.json, with `<s>` in front of each text.
+        6. A tiktoken file. Llama 3's is recognised, and gets the special tokens of Llama 3.1. Any
+           other needs its regular expression as `pattern`.
+
+        The layout comes from `tokenizer_class` in tokenizer_config.json, or else from config.json.
+        Any other class needs its tokenizer.json.
+
+        Settings come from tokenizer_config.json, special_tokens_map.json and added_tokens.json.
+        Besides those that are arguments here:
+
+        - `cls_token` and `sep_token` are BOS and EOS where the template puts them around a text.
+        - `added_tokens_decoder`, `additional_special_tokens` and `extra_special_tokens` are added
+          to the vocabulary.
+        - `strip_accents` and `tokenize_chinese_chars` set BERT's normalizer. `do_lower_case` also
+          sets ALBERT's and DeBERTa's.
+        - `legacy` says, for a .model, whether a space follows each special token.
+        - The attribute `chat_template` comes from chat_template.jinja, the settings or
+          chat_template.json. It is a dict by name if the settings list several, or the folder has
+          additional_chat_templates. It is saved with the layer, and loading never runs it.
+
+        A repository on the hub is read as a folder would be, and only the files that are needed are
+        downloaded. A mirror must serve the repository's listing as well as its files.
+
+        - If a listed file can't be downloaded, the error has the hub's answer, and the cache keeps
+          the version that it had.
+        - If the hub can't be reached, or refuses the listing, a tokenizer that was loaded before
+          comes from the cache. It is an error if the cache may lack one of its settings files.
+        - With `local_files_only=True` or `HF_HUB_OFFLINE=1` it reads what the cache holds,
+          whichever program put it there. The cache must have the tokenizer_config.json, or know
+          that there is none.
         """
         hub_options = (revision, token, cache_dir, local_files_only)
         path = pretrained.find(name_or_folder, subfolder, *hub_options)
@@ -156,6 +224,16 @@ class Tokenizer(TensorLayer):
 
         Texts get the model's special tokens around them, which KerasHub leaves to its
         preprocessors. `options` are the class's arguments.
+
+        It takes WordPiece, SentencePiece and byte-pair tokenizers, and refuses CLIP's and other
+        kinds by name. It differs from KerasHub in these ways too:
+
+        - Byte-pair text is split by the pattern of the model's family, where KerasHub has one
+          pattern for all.
+        - A special token typed in a text is that token, and WordPiece cleans and lower-cases as
+          BERT does.
+        - `sequence_length` becomes `max_length`, which cuts, and leaves padding to the collator.
+        - T5's spec counts the 100 sentinels that follow its pieces.
         """
         wanted = "Tokenizer.from_keras_hub takes a KerasHub tokenizer or preprocessor"
         definition, declared = foreign.adapt(tokenizer, wanted).convert()

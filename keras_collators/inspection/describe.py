@@ -43,7 +43,8 @@ def describe(
             A masked dataset that isn't endless is read twice, to compare two epochs.
         tokenizer: As for a collator.
         task: One of `FitFormat`'s, which says what counts as a target.
-        max_batches: The most to read in a pass. By default 100, and more if there is a source.
+        max_batches: The most to read in a pass. By default 100, or with a source 2,000, up to
+            4 million cells.
         training: False for validation batches, whose masks should stay the same.
         source: The tokenized examples that went into the collator, to count the targets going in.
             The outputs of `kc.data.pack`, `kc.data.collate` and a store's `packed` know theirs.

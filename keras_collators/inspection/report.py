@@ -39,6 +39,44 @@ class Audit:
         zero_advantage_share: The share of sampled answers whose advantage is 0.
         distinct_shapes: How many shapes the batches have. A compiled step compiles once for each.
         flags: For each mistake that was found, its name and what to change.
+
+    Lengths, tokens and padding are those of the inputs, or for speech of the labels. Each choice,
+    and each prefixed column, is a text. A target whose `loss_weights` is 0 is none.
+
+    The counts that need a source are None unless it gives the same examples in each pass, in any
+    order, and the stream ends within `max_batches`. Where parts overlap, `cut_tokens` is a lower
+    bound. With no source it comes from a feature `length`, with each unpacked row's tokens before
+    the cut, or from transformers' `num_truncated_tokens`. Only the second shows what a tokenizer's
+    `max_length` has cut.
+
+    The flags are raised as follows:
+
+    - `targets_lost`: A target of the source is in a row, but is never trained, as when a cut has
+      parted an answer from its prompt.
+    - `targets_cut`: A target of the source is in no row, and `allow_cuts` is off.
+    - `targets_repeated`: A target is trained twice, or follows another token than in the source, as
+      after `repeat()`, with overlapping windows, or with unmarked boundaries.
+    - `bos_twice`: Two BOS follow each other in a text, or a decoder's first two inputs are the same
+      special token. Where BOS is EOS, most texts must begin so.
+    - `eos_never_target`: No target is EOS, and no answer ends with another special token, such as
+      an end of turn.
+    - `padding_in_loss`: A cell that the mask calls padding has a label, or a run of pad ids at a
+      row's end is trained on. `FitFormat` ignores labels under a true mask, but other losses don't.
+    - `prompt_in_loss`: A target lies outside `completion_mask`, or a mask named like it. With no
+      mask, a user's turn is trained on, or every token is, in a preference pair or beside a feature
+      `prompt…`.
+    - `labels_shifted`: Most next-token labels are a neighbour's id, most of a decoder's labels
+      aren't its next input, or most mask tokens have no label.
+    - `ids_outside_vocabulary`: An input id is negative, or an id or a token's label is `vocab_size`
+      or more.
+    - `many_unknown_tokens`: Over 2% of the tokens are unknown.
+    - `same_masks`: At least 40% of the rows that come again have the same mask, beyond what chance
+      gives short rows, as with `cache()` after masking.
+    - `equal_answers`: The two answers of a pair are the same.
+    - `equal_rewards`: Over 90% of the sampled answers have an advantage of 0.
+    - `one_label`: All of KTO's answers are good, or all are bad.
+    - `no_mismatched_answers`: Most of KTO's examples are alone in their batch.
+    - `rows_without_targets`: Over 20% of the rows have no target, or for a masked LM over 90%.
     """
 
     task: str

@@ -34,6 +34,10 @@ class PreferenceCollator(AnswersCollator):
     >>> batch = kc.PreferenceCollator(kc.TokenizerSpec(20, 0), share_prompt=True)(pair)
     >>> batch["input_ids"].numpy().tolist(), batch["branch_ids"].numpy().tolist()
     ([[5, 6, 2, 2]], [[0, 1, 1, 2]])
+
+    A shared prompt needs at least one token. A mixture of experts counts it once in its balancing
+    loss. Phi-3 with LongRoPE refuses a conversation beyond its pretraining length, since it would
+    read the one prompt in two ways.
     """
 
     reads = dict.fromkeys((PROMPT_IDS, CHOSEN_IDS, REJECTED_IDS), "target")

@@ -80,6 +80,44 @@ class FitFormat(TensorLayer):
     >>> x, y, weights = kc.FitFormat("causal_lm", keys=["token_ids"])(batch)
     >>> x["token_ids"].numpy().tolist(), y.numpy().tolist(), weights.numpy().tolist()
     ([[5, 6, 7]], [[0, 7, 0]], [[0.0, 1.0, 0.0]])
+
+    Each task gives its own `y`. A negative label, and padding, have the weight 0.
+
+    - "causal_lm" gives `labels` moved one to the left. The last position weighs 0.
+    - "masked_lm", which is also for permutation LM, and "token_classification" give `labels`.
+    - "seq2seq", which is also for speech and denoisers, gives `labels`, and goes by the decoder's
+      padding.
+    - "classification", which is also for multiple choice and regression, gives a label for each
+      example. It ignores -100, and the integer -1 that test splits give to an example without a
+      label. Among floats only -100 is ignored, so give scores and ±1 labels as floats.
+    - "question_answering" gives the tuple `(start_positions, end_positions)`, and ignores -100.
+    - "retrieval" gives `labels` as for classification, or else each row's own index, which is the
+      right column of a `[queries, texts]` matrix of scores.
+    - The other four give what the losses of whole answers take.
+
+    A key of `x` comes from the feature of that name, except for these:
+
+    - `token_ids` come from `input_ids`, and `padding_mask` from `attention_mask` or else
+      `document_ids > 0`. So do `encoder_token_ids` and `encoder_padding_mask`. With any other
+      prefix, such as `decoder_` or `query_`, they come from the features with that prefix.
+    - `segment_ids` come from `token_type_ids`, and `encoder_features` from `input_features`.
+    - `document_ids` come from whatever marks the boundaries, or else from `attention_mask`. A
+      decoder's missing `position_ids` count a padded row's tokens from 0.
+    - For text alone, a multimodal Gemma's `images`, `vision_mask` and the like are empty. A Gemma 3
+      gets a blank image, unless its `vision_encoder` is frozen.
+
+    With several heads, an example's `loss_weights` count for each, and a token's for `labels`
+    alone. A class that a dict of `class_weight` lacks weighs 1. Under the JAX and torch backends a
+    direct call gives NumPy arrays, which `train_on_batch` takes.
+
+    These batches are refused, unless you say that you mean them:
+
+    - Causal labels that are tags, masked tokens or shifted beforehand need `check_labels=False`.
+    - A causal batch with a `loss_mask` or the like that nothing has read, or with a boolean `label`
+      that is false, needs that name in `features`.
+    - Packed rows need `ignore_boundaries=True`, or `keys` with one of `document_ids`, `seq_idx`,
+      `seq_lengths`, `offsets`, `cu_seq_lens_q` and `cu_seq_lens_k`. `position_ids` will do where
+      they alone mark the boundaries. A batch with a `prefix_mask` needs that key.
     """
 
     def __init__(
@@ -134,6 +172,21 @@ class FitFormat(TensorLayer):
                 say whether labels shift. A loss of whole answers says it, once it is compiled.
             **options: The other arguments. Outputs named as features, or `start…` and `end…`,
                 need no `targets`.
+
+        This method, and this package's models, refuse three more mistakes:
+
+        - A model has no weight to train, as when `enable_lora` found no layer. If you mean that,
+          set `model.trainable = False`.
+        - Adam or AdamW has bfloat16 weights, which Keras would leave unchanged. Use
+          "mixed_bfloat16".
+        - The optimizer accumulates the means of batches of tokens. Use `kc.normalize_weights`, or
+          give the loss `reduction="mean_with_sample_weight"`.
+
+        On TensorFlow without XLA, Keras ends a dataset of unknown length by starting one more step,
+        which counts in the logged loss if the batch size is static. This package's models and
+        losses prevent that. For a compiled model with another loss or a regularizer this method
+        does, by leaving the batch size of `x` open. With several heads or replicas, pass
+        `jit_compile=True` or `steps_per_execution=2` to `compile`.
         """
         if getattr(model, "preprocessor", None) is not None:
             raise ValueError(

@@ -126,6 +126,9 @@ class MaskedCrossentropy(keras.losses.Loss):
     >>> loss = kc.MaskedCrossentropy()
     >>> round(float(loss(np.array([[1, -100, -100]]), np.zeros((1, 3, 2)))), 4)  # log(2)
     0.6931
+
+    On one TensorFlow device, with this loss as the only one, the loss that Keras logs leaves out a
+    batch with no target. Elsewhere such a batch counts as 0.
     """
 
     def __init__(

@@ -61,6 +61,9 @@ class MaskedAccuracy(TargetMean):
     >>> scores = np.array([[[0, 1], [1, 0], [1, 0]]])
     >>> float(kc.MaskedAccuracy()(np.array([[1, 1, 0]]), scores, np.array([[1, 1, 0]])))
     0.5
+
+    Like `MaskedPerplexity`, it leaves out what a Keras mask hides, such as that of
+    `Embedding(mask_zero=True)`.
     """
 
     scored_task = "causal_lm"

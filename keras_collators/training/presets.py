@@ -47,6 +47,14 @@ def save_to_preset(model: keras.Model, tokenizer: Any, folder: str | os.PathLike
     ...     lm = keras_hub.models.CausalLM.from_preset(folder, preprocessor=None)
     >>> lm.backbone.tie_word_embeddings
     True
+
+    - KerasHub loads a float model in the current dtype policy, or in the `dtype` that you give.
+    - A quantized preset may differ a little: merging LoRA rounds the kernels again, and Keras loads
+      an int4 head so that it rounds its input too. `model.save` of a `PackedCausalLM` or a
+      `DPOModel` is exact.
+    - A template that prints the date goes on printing the day on which it runs. The tokenizer's EOS
+      stays as it was, also where a new template ends turns with another token.
+    - A folder that holds a transformers model is refused.
     """
     kind, backbone, options = hub_tasks.parts_of(_OWNER, model)
     tokenizer, config = _tokenizer_and_config(tokenizer)

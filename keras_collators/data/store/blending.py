@@ -38,6 +38,9 @@ def blend(stores: Sequence[TokenStore], weights: Weights) -> "Blend":
     >>> len(mixed.packed(3, 4)), mixed.epochs(3, 4)
     (6, [3.0, 1.0])
     >>> folder.cleanup()
+
+    A Megatron pair names no tokenizer, so only a sample of its ids is checked against the others'
+    vocabulary.
     """
     return Blend(stores, weights)
 

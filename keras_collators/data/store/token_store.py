@@ -145,7 +145,8 @@ class TokenStore:
         Args:
             max_length: The tokens in a row.
             global_batch_size: The rows of a step, over all shards. Empty rows fill an epoch's last.
-            strategy, overlong: As in `PackingCollator`, over the whole store at once.
+            strategy, overlong: As in `PackingCollator`, over the whole store at once. "wrap" plans
+                a store of chats in Python, at about 25 µs a row.
             shuffle: Draws each epoch's rows from the whole store, in a new order.
             seed: With the store and the other arguments, it decides every step.
             repeat: A number of epochs, or True for no end.

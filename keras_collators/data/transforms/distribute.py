@@ -40,6 +40,15 @@ def distribute(
     >>> batches = kc.data.distribute(strategy, lambda: tf.data.Dataset.range(4).batch(2))
     >>> [batch.numpy().tolist() for batch in batches]
     [[0, 1], [2, 3]]
+
+    If a function of no argument gives workers different first batches, that is an error. An idle
+    replica's batch keeps a static row count only on one worker, and if it has a mask, labels or
+    weights.
+
+    Under a strategy, `fit` averages the first step's batches to learn their shapes, and with
+    several workers its scalar logs along an axis. TensorFlow refuses the first if the shapes
+    differ, and the second always. So in these cases this function stands in for `strategy.reduce`
+    and answers those two calls, until its dataset is freed.
     """
     if not isinstance(strategy, tf.distribute.Strategy) or not callable(dataset_fn):
         raise TypeError(

@@ -64,6 +64,38 @@ def resumable_fit(
     >>> kc.data.resumable_fit(model, batches, folder.name, epochs=3, verbose=0).epoch
     [2]
     >>> folder.cleanup()
+
+    With a store:
+
+    - For a blend, give `steps_per_epoch` here in place of the blend's `steps`, so that the run can
+      be made longer.
+    - `packed` takes the rows of a whole step, and `examples` those of one shard. To keep the step's
+      size, write `store.examples(32 // place["num_shards"], **place)`.
+    - With a `seed`, `collate` draws the masks of an unbroken run on the same number of replicas,
+      and new ones on another.
+
+    If the program has changed since the backup:
+
+    - Other data is an error. So is another argument of a store, a blend, a source, `mix`, `pack`,
+      `collate` or their layers, and another shape or number of batches. What your own `map`
+      computes is not compared. Between two passes over a stream, with no `steps_per_epoch`, new
+      settings are followed.
+    - Another class of optimizer, `gradient_accumulation_steps`, or shape or number of variables is
+      an error. The optimizer's other settings are followed. A learning rate that a callback has
+      moved stays, unless the program names a new one.
+    - `steps_per_epoch` is followed, unless the backup is already past it.
+
+    A stream goes straight to its place, but a compressed file is unpacked up to it, and an
+    `IterableDataset` is read again from its start. A change is found by all the bytes of JSON and
+    CSV files, and by the rows that an `IterableDataset` had given. For Parquet and text files it is
+    found by their sizes and bytes (past 16 MiB, a sample) and for text their paths. For a table it
+    is found by its length, order and values (past 64 MiB, a sample). If `dataset_fn` returns one
+    dataset for all passes, the pass that resumed is read once more at its end.
+
+    Only the first worker writes. `latest.json` names the last whole backup, and holds its
+    `format_version` (2) and its settings. It is replaced in one step, after the backup has reached
+    the disk. Backups of 0.2.0 resume too, with no settings to compare. A callback of your own keeps
+    its own state.
     """
     check = Arguments("resumable_fit")
     wanted, fix = "a function that makes the batches", "Give one such as `lambda **place: ...`."

@@ -55,6 +55,16 @@ def generate(
     >>> backbone.set_weights([0 * weight for weight in backbone.get_weights()])
     >>> kc.generate(backbone, tokenizer, ["hi", "hi hi"], max_new_tokens=2)
     [' hi hi', ' hi hi']
+
+    A reply is the text that the model wrote after the header, reasoning and spaces included,
+    without padding, mask tokens or ids that the tokenizer lacks. It also ends after a call, and at
+    the model's last position. If no token ends a turn, the text is cut at the next turn's header. A
+    conversation that already ends with a reply is an error, unless it is to be continued.
+    `temperature`, `top_k` and `top_p` apply in that order, as in transformers.
+
+    With its cache, KerasHub computes other logits than in training for GPT-NeoX, for Phi-3 across
+    LongRoPE's limit, and for a quantized Gemma 3n, and fails for Qwen 2 with a sliding window. So
+    these read the whole row again for each token, which is slow.
     """
     check = Arguments("generate")
     count = check.integer("max_new_tokens", max_new_tokens)

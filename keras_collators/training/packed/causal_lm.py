@@ -40,6 +40,14 @@ class PackedCausalLM(PackedDecoder):
     >>> model = kc.PackedCausalLM(keras_hub.models.LlamaBackbone(50, 1, 2, 8, 16, 1))
     >>> model({"token_ids": np.array([[7, 8, 9]]), "document_ids": np.array([[1, 1, 2]])}).shape
     TensorShape([1, 3, 50])
+
+    Positions with no target are not scored, except under XLA and JAX, where shapes are fixed. With
+    `remat`, both passes draw the same dropout, and the experts' loss counts once. Blocks of one
+    kind then share a graph, so on TensorFlow the first step also comes sooner.
+
+    A .keras file keeps LoRA's factors, what is frozen and the optimizer, so training goes on from
+    it exactly. With an int8 head, LoRA learns only through this model or `DPOModel`, since Keras's
+    own head stops the gradient.
     """
 
     fit_task = "causal_lm"

@@ -38,6 +38,24 @@ class DPOLoss(PairLoss):
     >>> _, y, weights = kc.FitFormat("preference")(batch)
     >>> round(float(kc.DPOLoss(beta=0.5)(y, np.zeros((2, 2, 2)), weights)), 4)  # log(1 + 1/e)
     0.3133
+
+    An answer's reward is `beta` times its `log policy/reference`, summed over its tokens. "hinge"
+    is `max(0, 1 - beta * margin)`, and "ipo" is `(margin - 1 / (2 * beta)) ** 2`. These rules hold
+    for all losses of pairs:
+
+    - A `loss_weights` value for each pair weighs it. With one for each token, the pair weighs as
+      its heaviest token, and each token counts by its share of that. Reference columns must be
+      summed likewise.
+    - A pair in which neither answer has a token left weighs 0, and except in DPO so does one that
+      lacks either. A batch of such pairs has the loss of a margin of 0, which Keras leaves out of
+      its log.
+    - A pair whose answers are the same in the data counts, as in TRL, and `describe` flags it.
+    - The two rows of a pair must have the same prompt. For DPO on pairs without one, give
+      `FitFormat` `check_labels=False`.
+
+    For a loss of your own on pairs in two rows, the weights are `[2 * pairs, width]`, and not 0
+    where an answer's token is predicted. `y` is float32 `[2 * pairs, width, channels]`: the next
+    token, 1 in a chosen row, and the answer's reference log-probability if the batch has one.
     """
 
     def __init__(

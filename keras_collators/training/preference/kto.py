@@ -35,6 +35,9 @@ class KTOLoss(PairLoss):
     >>> _, y, weights = kc.FitFormat("unpaired_preference")(batch)
     >>> float(kc.KTOLoss()(y, np.zeros((4, 2)), weights))  # The policy is the reference.
     0.5
+
+    A last example that is alone in its batch has a KL of 0, and `add_reference_log_probs` refuses a
+    stream of such batches.
     """
 
     scored_task = UNPAIRED

@@ -80,6 +80,8 @@ class ORPOLoss(_MeanLogProbLoss):
     >>> _, y, weights = kc.FitFormat("preference")({"labels": [[-100, 1], [-100, 0]]})
     >>> round(float(kc.ORPOLoss(1.0)(y, np.zeros((2, 2, 2)), weights)), 4)  # 2 log(2)
     1.3863
+
+    An answer's reward is `beta` times its mean log-probability.
     """
 
     def __init__(self, beta: float = 0.1, *, name: str = "orpo") -> None:

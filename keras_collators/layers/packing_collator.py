@@ -1,6 +1,6 @@
 """Several documents in a row."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -24,6 +24,7 @@ from keras_collators.keys import (
 from keras_collators.layers import joining
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import PackingOptions
 from keras_collators.ops import branches, checks, labels, packing, prompts, rows
 from keras_collators.ops.image_spans import ImageSpans
 from keras_collators.ops.splitting import FindPrompts
@@ -56,6 +57,16 @@ class PackingCollator(Collator):
     >>> batch = kc.PackingCollator(kc.TokenizerSpec(20, 0), max_length=6)([[5, 6, 2], [7, 8]])
     >>> batch["input_ids"].numpy().tolist(), batch["document_ids"].numpy().tolist()
     ([[5, 6, 2, 7, 8, 0]], [[1, 1, 1, 2, 2, 0]])
+
+    - A prompt is any token, other than an opening BOS, that `completion_mask`, `assistant_masks`,
+      `labels` or a `loss_weights` of 0 keeps out of the loss. On repeated context those features
+      say "no target" too.
+    - Parts overlap in the same way where "wrap" cuts at a row's end. A document whose first target
+      would not fit there starts in the next row. "truncate" cuts on `truncation_side`.
+    - Per-example features keep the order of the input, and `loss_weights` goes onto the tokens. A
+      position is refused, since it would name no row.
+    - Labels that are not the ids are an error, unless `separator_id` is None or the layer that made
+      them is in the same `collate`.
     """
 
     may_read = {LABELS: "token"}
@@ -73,11 +84,11 @@ class PackingCollator(Collator):
         num_rows: int | None = None,
         return_position_ids: bool = True,
         separator_id: int | None = -100,
-        **kwargs: Any,
+        **kwargs: Unpack[PackingOptions],
     ) -> None:
-        kwargs.setdefault("padding", "max_length")
+        options: dict[str, Any] = {"padding": "max_length", **kwargs}
         super().__init__(
-            tokenizer, max_length=max_length, return_position_ids=return_position_ids, **kwargs
+            tokenizer, max_length=max_length, return_position_ids=return_position_ids, **options
         )
         check = Arguments(self)
         self.max_length: int = check.integer("max_length", max_length)

@@ -1,7 +1,7 @@
 """The base of collators that draw."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import tensorflow as tf
 
@@ -10,6 +10,7 @@ from keras_collators.features.batch import Batch
 from keras_collators.keys import INPUT_IDS
 from keras_collators.layers.collation import Hook, Outputs
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import CollatorOptions
 from keras_collators.ops import seeds
 from keras_collators.ops.draws import Draws
 from keras_collators.ops.seeds import Seed
@@ -29,11 +30,17 @@ class RandomCollator(Collator):
     >>> layer = TokenDropout(kc.TokenizerSpec(20, 0))
     >>> layer([[5, 6, 7]], training=False)["input_ids"].numpy().tolist()
     [[5, 6, 7]]
+
+    A draw is an integer hash of the seed, the row's number, the row's tokens and the position. The
+    tokens count because all workers of the tf.data service get the same seeds. Under
+    `enable_op_determinism()` a draw needs a `seed`, or `keras.utils.set_random_seed`.
     """
 
     uses_seed = True
 
-    def __init__(self, tokenizer: Any, *, seed: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, *, seed: int | None = None, **kwargs: Unpack[CollatorOptions]
+    ) -> None:
         super().__init__(tokenizer, **kwargs)
         self.seed = Arguments(self).seed(seed)
         self._seeds = seeds.SeedSeries(type(self).__name__, self.seed)

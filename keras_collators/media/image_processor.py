@@ -174,7 +174,8 @@ class ImageProcessor(TensorLayer):
             return features if self.family == "gemma4" else features[keys.PIXEL_VALUES]
         others = dict(inputs)
         images = others.pop(_image_key(inputs))
-        return others | self._with_leading_axes(images, keys.VISION_MASK in inputs)
+        has_slots = keys.VISION_MASK in inputs or keys.PROMPT_VISION_MASK in inputs
+        return others | self._with_leading_axes(images, has_slots)
 
     def _with_leading_axes(self, images: Any, has_slots: bool) -> dict[str, Feature]:
         files, paths = (

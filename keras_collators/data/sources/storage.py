@@ -46,18 +46,18 @@ def find_files(function: str, files: Files) -> list[str]:
 def open_stored(path: str) -> BinaryIO:
     if "://" not in path:
         return open(path, "rb")
-    system, place = _locate(path)
+    system, place = locate(path)
     return system.open(place, "rb", block_size=_REQUEST_BYTES)
 
 
 def stored_size(path: str) -> int:
-    system, place = _locate(path)
+    system, place = locate(path)
     return system.size(place)
 
 
 def stored_facts(url: str) -> dict[str, Any]:
     """What the server says of an object now, under lower-case keys."""
-    system, place = _locate(url)
+    system, place = locate(url)
     system.invalidate_cache()
     return {key.lower(): value for key, value in system.info(place).items()}
 
@@ -167,7 +167,7 @@ def _zstd(file: BinaryIO) -> BinaryIO:
     return pa.CompressedInputStream(file, "zstd")
 
 
-def _locate(url: str) -> tuple[Any, str]:
+def locate(url: str) -> tuple[Any, str]:
     import fsspec
 
     from keras_collators.data.sources.ram_files import RamFiles
@@ -179,7 +179,7 @@ def _locate(url: str) -> tuple[Any, str]:
 
 def _matches(function: str, name: str) -> list[str]:
     name = os.path.expanduser(name.removeprefix("file://"))
-    system, place = _locate(name)
+    system, place = locate(name)
     system.invalidate_cache()
     if system.isfile(place):
         # A tf.data worker has a working folder of its own.

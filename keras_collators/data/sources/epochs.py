@@ -70,9 +70,11 @@ class Batching:
         settings = (self.batch_size, self.num_shards, self.shard_index, order, *(self.side or ()))
         return zlib.crc32(repr(settings).encode(), data)
 
-    def noted(self, dataset: tf.data.Dataset, data: int | None) -> tf.data.Dataset:
+    def noted(
+        self, dataset: tf.data.Dataset, data: int | None, **others: object
+    ) -> tf.data.Dataset:
         names = ("batch_size", "shuffle", "drop_remainder", "num_shards", "shard_index")
-        settings = {name: getattr(self, name) for name in names}
+        settings = {name: getattr(self, name) for name in names} | others
         settings |= zip(("validation_split", "subset"), self.side or (None, None), strict=True)
         buffer_size = self.buffer_size if self.shuffle else None
         return Noted(dataset, self.function, data=data, buffer_size=buffer_size, **settings)
@@ -113,14 +115,16 @@ def counted_batches(rows: "FileRows | TableRows", batching: Batching) -> tf.data
             f"{batching.function}: no row falls in subset={batching.side.subset!r}, since there "
             f"are too few distinct ones for validation_split={batching.side.share}."
         )
-    columns = Columns(batching.function, rows.schema, batching.fills)
-    data = rows.fingerprint(columns)
+    columns = Columns(batching.function, rows.media.schema, rows.media.fills)
+    data = rows.fingerprint()
     readers = rows.readers(batching.fingerprint(data), batching)
 
     def open_at(draw: int, stamp: int, number: int, checksum: int) -> Iterator[tuple[int, dict]]:
         buffers = readers[stamp](shard, batching.buffer_size, batching.rng(draw), number * size)
-        return ((checksum, columns.buffers(batch)) for batch in cut(buffers, size))
+        batches = map(rows.media.loaded, cut(buffers, size))
+        return ((checksum, columns.buffers(batch)) for batch in batches)
 
     reads = PythonReads(open_at, columns.signature, count)
     epoch = batching.epoch(reads.dataset, columns, list(readers))
-    return batching.noted(epoch.apply(tf.data.experimental.assert_cardinality(count)), data)
+    epoch = epoch.apply(tf.data.experimental.assert_cardinality(count))
+    return batching.noted(epoch, data, **rows.media.settings)

@@ -1,5 +1,6 @@
 """The rows of files that are read a part at a time: a row group, or a block of lines."""
 
+import bisect
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from keras_collators.data.sources import storage
-from keras_collators.data.sources.arrow_columns import Columns
 from keras_collators.data.sources.arrow_types import cut
+from keras_collators.data.sources.block_files import BlockFile
 from keras_collators.data.sources.epochs import Batching
+from keras_collators.data.sources.media_columns import MediaColumns
 from keras_collators.data.sources.scratch import Scratch
 from keras_collators.data.sources.table_files import TableFile
-from keras_collators.data.sources.validation import Side
 
 # A shuffle buffer mixes well if it is filled from at least this many places in the data.
 _PLACES = 32
@@ -23,12 +24,16 @@ Batches = Iterator[pa.RecordBatch]
 
 
 class FileRows:
-    def __init__(self, tables: Sequence[TableFile], side: Side | None) -> None:
+    def __init__(self, tables: Sequence[TableFile], batching: Batching) -> None:
         self.schema, self._tables = tables[0].common_schema, tables
         self._first_parts = np.cumsum([0, *(len(table.part_rows) for table in tables)])
         counts = np.concatenate([[0], *(table.part_rows for table in tables)]).astype(np.int64)
         self._kept: dict[int, np.ndarray] = {}  # For a split, a bit for each row of each part.
-        if side:
+        self._first_numbers = np.cumsum(counts)  # Of each part, among the rows of all files.
+        self._file_starts = self._first_numbers[self._first_parts].tolist()
+        media, fills = tables[0].options.media, batching.fills
+        self.media = MediaColumns(batching.function, media, self.schema, fills, self._origin)
+        if side := batching.side:
             for part in np.flatnonzero(counts[1:]).tolist():
                 kept = np.concatenate([side.holds(rows) for rows in self._stored(part, 0)])
                 self._kept[part], counts[part + 1] = np.packbits(kept), kept.sum()
@@ -37,7 +42,21 @@ class FileRows:
     def __len__(self) -> int:
         return int(self._bounds[-1])
 
-    def fingerprint(self, columns: Columns) -> int:
+    def check_media(self) -> None:
+        """Finds a bad path before training starts, in the formats that are read at the call."""
+        for table, number in zip(self._tables, self._file_starts, strict=False):
+            for part, count in enumerate(table.part_rows):
+                is_due = count and self.media and isinstance(table, BlockFile)
+                for rows in table.read(part, 0) if is_due else ():
+                    self.media.check(self.media.numbered(rows, number + np.arange(len(rows))))
+                    number += len(rows)
+
+    def _origin(self, number: int) -> tuple[str, Callable[[], str]]:
+        index = bisect.bisect(self._file_starts, number) - 1
+        table = self._tables[index]
+        return table.path, functools.partial(table.place, number - self._file_starts[index])
+
+    def fingerprint(self) -> int:
         facts = repr((self.schema.names, [table.checksum for table in self._tables])).encode()
         return zlib.crc32(facts, storage.fingerprint([table.path for table in self._tables]))
 
@@ -103,8 +122,9 @@ class FileRows:
             kept = np.unpackbits(self._kept[part]).view(bool)
             skip = np.flatnonzero(kept)[skip]
         for rows in self._stored(part, int(skip)):
-            if kept is not None:
-                rows, skip = rows.filter(kept[skip : skip + len(rows)]), skip + len(rows)
+            own, skip = np.arange(skip, skip + len(rows)), skip + len(rows)
+            rows = self.media.numbered(rows, self._first_numbers[part] + own)
+            rows = rows if kept is None else rows.filter(kept[own])
             yield rows.slice(0, stop - start)
             if (start := start + len(rows)) >= stop:
                 return

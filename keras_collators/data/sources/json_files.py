@@ -27,6 +27,7 @@ _BRACKET = re.compile(rb'(?:[^"\[\]{}]++|%b)*+([\[\]{}])' % _STRING, re.DOTALL)
 _KEY_OF_LIST = re.compile(rb"(%b)\s*:\s*\[$" % _STRING)
 # A chat layer would train on the JSON text of these.
 _STRING_OR_MESSAGES = ("prompt", "completion", "output", "chosen", "rejected", "system")
+_UNPARSED = json.JSONDecoder(parse_float=str, parse_int=str)
 _UNFIT = (pa.ArrowException, OverflowError, UnicodeEncodeError)
 
 
@@ -42,6 +43,8 @@ class JsonFile(BlockFile):
         self._depth, self._is_inside, self._first_block, self._is_last = 0, False, True, False
         self._text_keys = frozenset(options.json_columns)
         self._read_apart = self._text_keys.union(json_values.KEYS)
+        self._text_columns = frozenset(map(str.casefold, options.text_columns))
+        self._text_columns -= frozenset(map(str.casefold, self._text_keys))
         self._needs_fitting = False
         self.keys_as_text: set[str] = set()
         self._decoder = self.new_decoder()
@@ -55,9 +58,7 @@ class JsonFile(BlockFile):
         gap = _SPACE_OR_COMMA if self._is_list else _SPACE
         while (start := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
             try:
-                record, end = self._decoder.raw_decode(text, start)
-                if not isinstance(record, dict):
-                    record = self._named(record)
+                record, end = self._record(text, start)
                 if self._needs_fitting:
                     self._needs_fitting = False
                     json_values.fit(record, self.options)
@@ -71,6 +72,19 @@ class JsonFile(BlockFile):
             except ValueError as error:
                 raise BadRecord(text[:start].encode(), str(error)) from None
             yield start, record
+
+    def _record(self, text: str, start: int) -> tuple[dict, int]:
+        value, end = self._decoder.raw_decode(text, start)
+        record = value if isinstance(value, dict) else self._named(value)
+        texts = (
+            [k for k in record if k.casefold() in self._text_columns] if self._text_columns else []
+        )
+        if numbers := [key for key in texts if json_values.has_number(record[key])]:
+            # A second reading keeps each number as it is written, so 3.10 does not become "3.1".
+            value, _ = _UNPARSED.raw_decode(text, start)
+            written = value if isinstance(value, dict) else self._named(value)
+            record |= {key: json_values.as_written(record[key], written[key]) for key in numbers}
+        return record, end
 
     def _named(self, row: object) -> dict:
         # A list of objects, such as messages, is one value.
@@ -182,6 +196,7 @@ class JsonFile(BlockFile):
         return block.decode()[:start].encode()
 
     def _as_arrow(self, records: list[dict]) -> pa.RecordBatch:
+        json_values.fit_images(records, self.options)
         if self.options.columns is not None:
             keys = dict.fromkeys(itertools.chain.from_iterable(records))
             wanted = [key for key in keys if self.options.wants(key)]

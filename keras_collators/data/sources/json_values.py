@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from keras_collators.data.sources.media_rows import IMAGE_COLUMNS, is_blank
 from keras_collators.data.sources.table_files import FileOptions
 
 # Beside a "name", these are a tool's, and each call has keys and types of its own in them.
@@ -20,6 +21,41 @@ _MEDIA_TYPE = re.compile("(input_)?(image|audio|video)(_url)?")
 
 class MixedContent(Exception):
     """Some messages hold a string and others parts, so the files must be read anew, as parts."""
+
+
+class MixedImages(Exception):
+    """The column that this names holds both single images and lists, so all must be lists."""
+
+
+def fit_images(rows: list[dict], options: FileOptions) -> None:
+    """Works in place."""
+    named = IMAGE_COLUMNS if options.media.images is None else options.media.images
+    wanted = set(map(str.casefold, filter(options.wants, named)))
+    for name in [key for key in set().union(*rows) if key.casefold() in wanted]:
+        key, own = name.casefold(), [row for row in rows if row.get(name) is not None]
+        if key in options.images_as_lists:
+            for row in own:
+                if not isinstance(row[name], list):
+                    row[name] = [] if is_blank(row[name]) else [row[name]]
+            continue
+        options.image_types.update((key, type(row[name])) for row in own)
+        if {(key, list), (key, str)} <= options.image_types:
+            raise MixedImages(key)
+
+
+def has_number(value: Any) -> bool:
+    return any(map(has_number, value)) if isinstance(value, list) else _is_number(value)
+
+
+def as_written(value: Any, written: Any) -> Any:
+    """Its numbers and flags as text. `written` is the same JSON with its numbers left unparsed."""
+    if isinstance(value, list):
+        return list(map(as_written, value, written))
+    return (written if isinstance(written, str) else _text(value)) if _is_number(value) else value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
 
 
 def fit(row: dict, options: FileOptions) -> None:

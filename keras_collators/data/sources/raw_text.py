@@ -118,8 +118,7 @@ class RawJson(JsonFile):
 
     def _row(self, text: str, start: int) -> tuple[Any, int]:
         try:
-            row, end = self._decoder.raw_decode(text, start)
-            return row if isinstance(row, dict) else self._named(row), end
+            return self._record(text, start)
         except json.JSONDecodeError:
             raise
         except ValueError as error:

@@ -13,6 +13,8 @@ from keras_collators.data.sources.arrow_columns import Columns, checksum
 from keras_collators.data.sources.arrow_nulls import refuse_nulls
 from keras_collators.data.sources.arrow_types import Names, chosen, conform, cut, widened
 from keras_collators.data.sources.epochs import Batching
+from keras_collators.data.sources.media_choice import MediaOptions, settled
+from keras_collators.data.sources.media_columns import MediaColumns, origin_in_memory
 from keras_collators.data.sources.resuming import ENDLESS, PythonReads, changed_data
 from keras_collators.data.transforms.streams import no_autograph
 
@@ -23,13 +25,25 @@ _ROWS_AT_ONCE = 1000
 
 
 def streamed_batches(
-    source: "datasets.IterableDataset", wanted: Names, batching: Batching
+    source: "datasets.IterableDataset", wanted: Names, batching: Batching, options: MediaOptions
 ) -> tf.data.Dataset:
     stored = source.features.arrow_schema if source.features else _first_schema(source)
     names = chosen("from_arrow", stored.names, wanted, "the stream")
     schema = widened(pa.schema([]), map(stored.field, names))
-    columns = Columns("from_arrow", schema, batching.fills)
-    nothing = columns.buffers(pa.RecordBatch.from_pylist([], schema))
+
+    def first_rows() -> Iterator[pa.RecordBatch]:
+        return (
+            rows
+            for _, rows in itertools.takewhile(lambda own: own[0] < _ROWS_AT_ONCE, _read(source))
+        )
+
+    options = settled("from_arrow", options, names, [stored], batching.fills, first_rows)
+    media = MediaColumns("from_arrow", options, schema, batching.fills, origin_in_memory)
+    columns, fills = (
+        Columns("from_arrow", media.schema, media.fills),
+        options.filling(batching.fills),
+    )
+    nothing = columns.buffers(pa.RecordBatch.from_pylist([], media.schema))
 
     def own_rows(start: int, rows: pa.RecordBatch) -> pa.RecordBatch:
         """Every nth row. The stream's own `shard` would change what its `skip` and `take` give."""
@@ -44,9 +58,11 @@ def streamed_batches(
                 f"from_arrow: the stream's rows from {start} on don't fit its first ones. {error}. "
                 "Declare the columns with the stream's cast(features), or name some in columns=."
             ) from None
-        refuse_nulls("from_arrow", rows, batching.fills, lambda row: f"row {start + row} (from 0)")
-        own = np.arange(start, start + len(rows)) % batching.num_shards == batching.shard_index
+        refuse_nulls("from_arrow", rows, fills, lambda row: f"row {start + row} (from 0)")
+        numbers = np.arange(start, start + len(rows))
+        own = numbers % batching.num_shards == batching.shard_index
         own &= batching.side.holds(rows) if batching.side else True
+        rows = media.numbered(rows, numbers)
         return rows if own.all() else rows.filter(own)
 
     def epoch(draw: int) -> Iterator[pa.RecordBatch]:
@@ -55,7 +71,7 @@ def streamed_batches(
             buffers = (b.take(rng.permutation(len(b))) for b in cut(buffers, batching.buffer_size))
         for number, batch in enumerate(cut(buffers, batching.batch_size)):
             if len(batch) == batching.batch_size or not batching.drop_remainder:
-                yield batch
+                yield media.loaded(batch)
             elif not number:
                 batching.require_batch(len(batch))
 
@@ -76,7 +92,7 @@ def streamed_batches(
 
     reads = PythonReads(open_at, (tf.TensorSpec([], tf.bool), columns.signature), ENDLESS)
     stamp = batching.fingerprint(zlib.crc32(repr(names).encode()))
-    return batching.noted(batching.epoch(buffers, columns, [stamp]), None)
+    return batching.noted(batching.epoch(buffers, columns, [stamp]), None, **media.settings)
 
 
 def _first_schema(source: "datasets.IterableDataset") -> pa.Schema:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from keras_collators.data.sources import storage
 from keras_collators.data.sources.arrow_nulls import refuse_nulls
 from keras_collators.data.sources.arrow_types import conform
+from keras_collators.data.sources.media_choice import MediaOptions
 from keras_collators.data.sources.scratch import Scratch
 
 
@@ -34,6 +35,10 @@ class FileOptions:
     # The types that messages' contents have in the files so far, and whether all become lists.
     content_types: set[type] = dataclasses.field(default_factory=set)
     content_as_parts: bool = False
+    media: MediaOptions = dataclasses.field(default_factory=MediaOptions)
+    # The same for columns of images, in which a row may have one or a list of them.
+    image_types: set[tuple[str, type]] = dataclasses.field(default_factory=set)
+    images_as_lists: frozenset[str] = frozenset()
     scratch: Scratch = dataclasses.field(default_factory=Scratch)
 
     def wants(self, name: str) -> bool:

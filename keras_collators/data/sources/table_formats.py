@@ -4,20 +4,20 @@ import dataclasses
 import math
 import re
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from keras_collators.arguments import Arguments
 from keras_collators.data.missing import OPTIONAL_COLUMNS
-from keras_collators.data.sources import storage
+from keras_collators.data.sources import media_choice, storage
 from keras_collators.data.sources.arrow_types import as_names, chosen, widened
 from keras_collators.data.sources.block_files import BlockFile, TextFile
 from keras_collators.data.sources.csv_files import CsvFile, open_csv
 from keras_collators.data.sources.csv_types import settle_types
 from keras_collators.data.sources.json_files import JsonFile
-from keras_collators.data.sources.json_values import MixedContent
+from keras_collators.data.sources.json_values import MixedContent, MixedImages
 from keras_collators.data.sources.parquet_files import ParquetFile, require_same_classes
 from keras_collators.data.sources.table_files import FileOptions, TableFile
 
@@ -70,10 +70,14 @@ def open_tables(paths: Sequence[str], options: FileOptions) -> list[TableFile]:
         function, tables = options.function, [_open(path, options) for path in paths]
     except MixedContent:
         return open_tables(paths, dataclasses.replace(options, content_as_parts=True))
+    except MixedImages as mixed:
+        listed = options.images_as_lists.union(mixed.args)
+        return open_tables(paths, dataclasses.replace(options, images_as_lists=listed))
     where = f"'{paths[0]}'" + (" and the other files" if len(paths) > 1 else "")
     if not any(table.first_rows[-1] for table in tables):
         raise ValueError(f"{function}: there are no rows in {where}.")
     text = [f.name for t in tables for f in t.schema if f.type in (pa.string(), pa.large_string())]
+    text += options.media.columns
     csv_files = [table for table in tables if isinstance(table, CsvFile)]
     settle_types(csv_files, text)
     is_parquet = [isinstance(table, ParquetFile) for table in tables]
@@ -88,6 +92,7 @@ def open_tables(paths: Sequence[str], options: FileOptions) -> list[TableFile]:
             raise ValueError(f"{function}: {argument} names {unknown}, but {where} has {has}.")
     require_same_classes([table for table in tables if isinstance(table, ParquetFile)])
     schema = pa.schema(dict.fromkeys(chosen(function, names, options.columns, where), pa.null()))
+    options = _with_media(tables, options, schema.names)
     for table in tables:
         constants = [pa.field(name, value.type) for name, value in table.constants.items()]
         own = {table.spellings.get(f.name, f.name): f.type for f in [*table.schema, *constants]}
@@ -135,6 +140,24 @@ def format_of(path: str, options: FileOptions, takes_txt: bool = False) -> str:
         f"{options.function}: the name of '{path}' does not say its format. Give format='text' "
         f"for plain text, another of {FORMATS}, or a pattern that matches only the data."
     )
+
+
+def _with_media(tables: Sequence[TableFile], options: FileOptions, names: list[str]) -> FileOptions:
+    """Tells each table which columns hold media, since a row or a whole file may lack those."""
+
+    def rows() -> Iterator[pa.RecordBatch]:
+        for table in tables:
+            for part, count in enumerate(table.part_rows):
+                yield from table.own_rows(part, 0) if count else ()
+
+    schemas = [table.schema for table in tables]
+    media = media_choice.settled(
+        options.function, options.media, names, schemas, options.fills, rows
+    )
+    options = dataclasses.replace(options, media=media, fills=media.filling(options.fills))
+    for table in tables:
+        table.options = options
+    return options
 
 
 def _open(path: str, options: FileOptions) -> TableFile:

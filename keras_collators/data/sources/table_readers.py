@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from keras_collators.arguments import Arguments
-from keras_collators.data.sources.storage import Files, find_files, require_pyarrow
+from keras_collators.data.sources.storage import Files, Path, find_files, require_pyarrow
 
 if TYPE_CHECKING:
     import datasets
@@ -47,6 +47,10 @@ def from_files(
     text_columns: Sequence[str] = (),
     number_columns: Sequence[str] = (),
     json_columns: Sequence[str] = (),
+    media_root: Path | None = None,
+    image_columns: Sequence[str] | Mapping[str, str] | None = None,
+    audio_columns: Sequence[str] | Mapping[str, str] | None = None,
+    sampling_rate: int | None = None,
 ) -> Subsets:
     """Streams JSONL, JSON, CSV, TSV, Parquet or text files, compressed or not, as batches.
 
@@ -80,9 +84,19 @@ def from_files(
         quoted: Whether quotation marks enclose cells, or are text. By default they enclose in CSV,
             and are text in TSV unless a cell is written as only quoting would write it.
         quotechar: The mark that encloses cells, if it is not `"`. It implies `quoted=True`.
-        text_columns: CSV columns that stay strings even if every cell is a number.
+        text_columns: CSV and JSON columns whose numbers are read as text, as they are written.
         number_columns: CSV columns that are numbers however they are written, as `4.50` or `+1`.
         json_columns: JSON keys, at any depth, whose values are read as JSON text.
+        media_root: The folder in which the paths of images and clips start, and which they may not
+            leave. By default it is that of each file.
+        image_columns: The columns that come as `{"bytes", "path"}` of encoded images, or a dict
+            from each to its key. By default they are `datasets`' `Image` columns, and `image` or
+            `images` if there is a `media_root` or their rows have `<image>` or an image part. The
+            paths in such parts become `data:` URLs. `[]` loads no image at all.
+        audio_columns: The columns that come as float32 mono samples `[batch, (samples)]`, beside
+            `sampling_rate` `[batch]`, or a dict from each to its key.
+        sampling_rate: The rate to which clips are resampled. With no `audio_columns` it reads
+            `datasets`' `Audio` columns, or else `audio`, or else `file_name` as `audio`.
 
     Returns:
         A dataset of `{column: [batch, ...]}`, of known length.
@@ -98,6 +112,7 @@ def from_files(
     require_pyarrow("from_files")
     from keras_collators.data.sources.arrow_types import as_names
     from keras_collators.data.sources.epochs import Batching
+    from keras_collators.data.sources.media_choice import media_options
     from keras_collators.data.sources.table_formats import file_options, open_tables
 
     order = (shuffle, seed, drop_remainder, num_shards, shard_index)
@@ -110,9 +125,10 @@ def from_files(
         columns=as_names(columns),
         fills=whole.fills,
         json_columns=as_names(json_columns) or [],
+        media=media_options("from_files", media_root, image_columns, audio_columns, sampling_rate),
     )
     tables = open_tables(find_files("from_files", files), options)
-    return one_or_both([_file_batches(tables, batching) for batching in batchings])
+    return one_or_both(_file_batches(tables, batchings))
 
 
 def from_arrow(
@@ -129,6 +145,10 @@ def from_arrow(
     shard_index: int = 0,
     buffer_size: int = 8192,
     fill_values: Mapping[str, Any] | None = None,
+    media_root: Path | None = None,
+    image_columns: Sequence[str] | Mapping[str, str] | None = None,
+    audio_columns: Sequence[str] | Mapping[str, str] | None = None,
+    sampling_rate: int | None = None,
 ) -> Subsets:
     """Streams Arrow data as batches, straight from its buffers and in its stored types.
 
@@ -151,6 +171,7 @@ def from_arrow(
     import pyarrow as pa
 
     from keras_collators.data.sources import arrow_types, epochs, table_files, table_formats
+    from keras_collators.data.sources.media_choice import media_options
     from keras_collators.data.sources.streamed_rows import streamed_batches
     from keras_collators.data.sources.table_rows import TableRows, dataset_rows
 
@@ -158,18 +179,21 @@ def from_arrow(
     buffer_size = Arguments("from_arrow").integer("buffer_size", buffer_size, high=2**62)
     whole = epochs.Batching("from_arrow", batch_size, *order, buffer_size, fill_values or {})
     batchings, columns = whole.split(validation_split, subset), arrow_types.as_names(columns)
+    media = media_options("from_arrow", media_root, image_columns, audio_columns, sampling_rate)
     hugging_face = sys.modules.get("datasets")  # Whoever has such a dataset has imported this.
     if hugging_face and isinstance(source, hugging_face.IterableDataset):
-        return one_or_both([streamed_batches(source, columns, b) for b in batchings])
+        return one_or_both([streamed_batches(source, columns, b, media) for b in batchings])
     if isinstance(source, str | os.PathLike | list | tuple):
-        options = table_files.FileOptions("from_arrow", "parquet", columns, whole.fills)
+        options = table_files.FileOptions(
+            "from_arrow", "parquet", columns, whole.fills, media=media
+        )
         tables = table_formats.open_tables(find_files("from_arrow", source), options)
-        return one_or_both([_file_batches(tables, batching) for batching in batchings])
+        return one_or_both(_file_batches(tables, batchings))
     if isinstance(source, pa.Table | pa.RecordBatch):
         table = source if isinstance(source, pa.Table) else pa.table(source)
-        rows = [TableRows(table, columns, None, batching) for batching in batchings]
+        rows = [TableRows(table, columns, None, batching, media) for batching in batchings]
     elif hugging_face and isinstance(source, hugging_face.Dataset):
-        rows = [dataset_rows(source, columns, batching) for batching in batchings]
+        rows = [dataset_rows(source, columns, batching, media) for batching in batchings]
     else:
         raise TypeError(
             "from_arrow needs a pyarrow.Table, Parquet files, or a datasets.Dataset or "
@@ -195,15 +219,18 @@ def read_documents(
             f"{documents}. Say what its documents are with documents='paragraph' or 'line'."
         )
     rows = table_formats.rows_in(tables, size)
-    return [_file_batches(tables, dataclasses.replace(b, batch_size=rows)) for b in batchings]
+    return _file_batches(tables, [dataclasses.replace(b, batch_size=rows) for b in batchings])
 
 
 def one_or_both(subsets: list[tf.data.Dataset]) -> Subsets:
     return subsets[0] if len(subsets) == 1 else tuple(subsets)
 
 
-def _file_batches(tables: "list[TableFile]", batching: "Batching") -> tf.data.Dataset:
+def _file_batches(tables: "list[TableFile]", batchings: "list[Batching]") -> list[tf.data.Dataset]:
     from keras_collators.data.sources import epochs, file_rows, table_formats
 
-    batching.buffer_size = batching.buffer_size or table_formats.rows_in(tables, _BUFFER_BYTES)
-    return epochs.counted_batches(file_rows.FileRows(tables, batching.side), batching)
+    for batching in batchings:
+        batching.buffer_size = batching.buffer_size or table_formats.rows_in(tables, _BUFFER_BYTES)
+    subsets = [file_rows.FileRows(tables, batching) for batching in batchings]
+    subsets[0].check_media()
+    return list(map(epochs.counted_batches, subsets, batchings))

@@ -11,6 +11,8 @@ from keras_collators.data.sources.arrow_columns import Columns, checksum
 from keras_collators.data.sources.arrow_nulls import refuse_nulls
 from keras_collators.data.sources.arrow_types import Names, chosen, conform, join, widened
 from keras_collators.data.sources.epochs import Batching
+from keras_collators.data.sources.media_choice import MediaOptions, settled
+from keras_collators.data.sources.media_columns import MediaColumns, origin_in_memory
 
 if TYPE_CHECKING:
     import datasets
@@ -20,16 +22,26 @@ _SAMPLED_BYTES = 2**26
 
 
 class TableRows:
-    def __init__(self, table: pa.Table, columns: Names, order: Any, batching: Batching) -> None:
+    def __init__(
+        self, table: pa.Table, columns: Names, order: Any, batching: Batching, media: MediaOptions
+    ) -> None:
         table = table.select(chosen("from_arrow", table.column_names, columns, "the data"))
-        self.schema, self._fills = widened(pa.schema([]), table.schema), batching.fills
+        self.schema, fills = widened(pa.schema([]), table.schema), batching.fills
+        media = settled(
+            "from_arrow", media, table.column_names, [table.schema], fills, table.to_batches
+        )
+        self.media = MediaColumns("from_arrow", media, self.schema, fills, origin_in_memory)
+        self._fills = media.filling(fills)
         for index, field in enumerate(self.schema):
             if "_view" in str(table.schema.types[index]):  # Arrow can't take rows from a view.
                 table = table.set_column(index, field, table[index].cast(field.type))
         self._table, self._order, self._chunks = table, order, table.to_batches()
         self._chunk_starts = np.cumsum([0, *map(len, self._chunks)])
         if batching.side and len(self):
-            buffers = self._read(range(len(self)), batching.buffer_size, None, 0)
+            size = batching.buffer_size
+            buffers = (
+                self._buffer(range(len(self))[at : at + size]) for at in range(0, len(self), size)
+            )
             kept = np.flatnonzero(np.concatenate([batching.side.holds(rows) for rows in buffers]))
             self._order = kept if order is None else order[kept]
 
@@ -39,9 +51,9 @@ class TableRows:
     def readers(self, stamp: int, batching: Batching) -> dict[int, Callable]:
         return {stamp: self._read}
 
-    def fingerprint(self, columns: Columns) -> int:
+    def fingerprint(self) -> int:
         """Covers every value, or past 64 MiB evenly spread runs of rows, however it is chunked."""
-        total = len(self._table)
+        total, columns = len(self._table), Columns("from_arrow", self.schema, self._fills)
         found = zlib.crc32(repr((total, self.schema.names)).encode())
         if self._order is not None:
             found = zlib.crc32(np.ascontiguousarray(self._order).data, found)
@@ -57,7 +69,8 @@ class TableRows:
     def _read(self, shard: range, size: int, rng: Any, skip: int) -> Iterator[pa.RecordBatch]:
         positions = shard if rng is None else rng.permutation(len(shard)) + shard.start
         for start in range(skip, len(shard), size):
-            yield self._buffer(positions[start : start + size])
+            rows = positions[start : start + size]
+            yield self.media.numbered(self._buffer(rows), rows)
 
     def _buffer(self, rows: Any) -> pa.RecordBatch:
         if self._order is not None:
@@ -84,7 +97,9 @@ class TableRows:
         return join([conform(part, self.schema) for part in parts]).take(np.argsort(ranking))
 
 
-def dataset_rows(dataset: "datasets.Dataset", columns: Names, batching: Batching) -> TableRows:
+def dataset_rows(
+    dataset: "datasets.Dataset", columns: Names, batching: Batching, media: MediaOptions
+) -> TableRows:
     if dataset.format["type"] == "custom":
         raise ValueError(
             "from_arrow reads stored columns, so it would skip this Dataset's transform. "
@@ -95,4 +110,5 @@ def dataset_rows(dataset: "datasets.Dataset", columns: Names, batching: Batching
     # The rows that `select`, `shuffle` or `filter` have listed. The list is private, but every
     # public way to apply it makes a Python object for each row.
     order = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
-    return TableRows(dataset.data.table, columns, order, batching)
+    table = dataset.data.table.replace_schema_metadata(dataset.features.arrow_schema.metadata)
+    return TableRows(table, columns, order, batching, media)

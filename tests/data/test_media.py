@@ -1,0 +1,199 @@
+"""Images and clips in the readers of tables."""
+
+import base64
+import io
+import json
+import pathlib
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+import soxr
+import tensorflow as tf
+
+import keras_collators as kc
+from keras_collators.data.sources.media_files import MediaFolder
+from keras_collators.data.sources.media_rows import with_images
+
+A, B = b"\x89PNG a\0", b"\xff\xd8 b"
+URL_A = "data:image/png;base64," + base64.b64encode(A).decode()
+URL_B = "data:image/jpeg;base64," + base64.b64encode(B).decode()
+FAILS = (ValueError, tf.errors.InvalidArgumentError)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data" / "pics").mkdir(parents=True)
+    (tmp_path / "data" / "a.png").write_bytes(A)
+    (tmp_path / "data" / "pics" / "b.jpg").write_bytes(B)
+    (tmp_path / "outside.png").write_bytes(A)
+
+
+def written(*rows, name="data/rows.jsonl"):
+    pathlib.Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def llava(image=None, text="<image>\nWhat?"):
+    turns = [{"from": "human", "value": text}, {"from": "gpt", "value": "That."}]
+    return {"conversations": turns} | ({} if image is None else {"image": image})
+
+
+def with_part(part):
+    return {"messages": [{"role": "user", "content": [part, {"type": "text", "text": "?"}]}]}
+
+
+def plain(batch):
+    def listed(value):
+        return value.to_list() if isinstance(value, tf.RaggedTensor) else value.numpy().tolist()
+
+    return tf.nest.map_structure(listed, batch)
+
+
+def first(source, **options):
+    read = kc.data.from_files if isinstance(source, str | list) else kc.data.from_arrow
+    return plain(next(iter(read(source, 8, **options))))
+
+
+def test_a_column_beside_markers_is_loaded_and_a_row_may_have_none():
+    rows = [llava(text="Hi"), llava("a.png"), llava("pics\\b.jpg"), llava(URL_A), llava("")]
+    assert first(written(*rows))["image"] == {
+        "bytes": [b"", A, B, A, b""],
+        "path": [b"", b"a.png", b"pics\\b.jpg", b"a data: URL", b""],
+    }
+
+
+def test_single_images_beside_lists_become_lists_and_a_file_may_have_none():
+    files = [
+        written(llava("a.png"), llava(""), name="data/1.jsonl"),
+        written(llava(["b.jpg", URL_A]), name="data/pics/2.jsonl"),
+        written(llava(text="Hi"), name="data/3.jsonl"),
+    ]
+    assert first(files)["image"]["bytes"] == [[A], [], [B, A], []]
+
+
+@pytest.mark.parametrize("value", ["https://example.com/a.png", "a.png", "17", 17])
+def test_a_column_that_no_text_refers_to_stays_as_it_is(value):
+    expected = [value.encode() if isinstance(value, str) else value]
+    for row in (llava(value, "Hi"), {"text": "Hi", "image": value}):
+        assert first(written(row))["image"] == expected
+    assert first(pa.Table.from_pylist([row]))["image"] == expected
+
+
+def test_no_image_is_loaded_if_the_user_says_so():
+    row = llava("gone.png") | with_part({"type": "image", "url": "gone.png"})
+    batch = first(written(row), image_columns=[])
+    assert batch["image"] == batch["messages"]["content"]["url"][0][0][:1] == [b"gone.png"]
+    assert list(first(written(llava("gone.png")), columns=["conversations"])) == ["conversations"]
+
+
+def test_named_columns_and_the_metadata_of_an_image_folder():
+    pathlib.Path("data/metadata.csv").write_text("file_name,Mask,text\na.png,pics/b.jpg,x\n")
+    batch = first("data/metadata.csv", image_columns=["file_name", "mask"])
+    assert (batch["image"]["bytes"], batch["mask"]["bytes"]) == ([A], [B])
+    assert list(first("data/metadata.csv", image_columns={"Mask": "images"}))[1] == "images"
+    with pytest.raises(ValueError, match="image_columns names 'photo'"):
+        first("data/metadata.csv", image_columns="photo")
+    with pytest.raises(ValueError, match="two columns would come out as 'text'"):
+        first("data/metadata.csv", image_columns={"Mask": "text"})
+    with pytest.raises(TypeError, match="'n' holds int64, and an image is"):
+        first(written({"n": 1}), image_columns="n")
+
+
+@pytest.mark.parametrize(
+    ("path", "fault"),
+    [
+        ("gone.png", "there is no file 'gone.png'"),
+        ("../outside.png", "outside .* media_root="),
+        ("link.png", "outside .* media_root="),
+        ("pics", "is a folder"),
+        ("https://example.com/a.png", "never fetched"),
+        ("data:image/png;base64,@", "not valid base64"),
+    ],
+)
+def test_a_bad_path_is_named_with_its_line_at_the_call(path, fault):
+    pathlib.Path("data/link.png").symlink_to("../outside.png")
+    good = written(llava("a.png"), name="data/good.jsonl")
+    for row in (llava(path), with_part({"type": "image_url", "image_url": {"url": path}})):
+        with pytest.raises(ValueError, match=f"line 2 of '.*rows.jsonl': in column .*{fault}"):
+            kc.data.from_files([good, written(llava("a.png"), row)], 1)
+
+
+def test_media_root_is_where_paths_start():
+    batch = first(
+        written({"image": "outside.png"}, {"image": "data/a.png"}), media_root=pathlib.Path.cwd()
+    )
+    assert batch["image"]["bytes"] == [A, A]
+    assert first(written(llava("b.jpg")), media_root="pics")["image"]["bytes"] == [B]
+
+
+def test_the_parts_of_messages_get_data_urls():
+    parts = [{"type": "image", key: "a.png"} for key in ("image", "path", "url")]
+    parts += [{"type": "image_url", "image_url": {"url": "pics/b.jpg"}}, {"type": "image"}]
+    parts += [{"type": "video", "path": "a.mp4"}]
+    rows = list(map(with_part, parts))
+    content = first(written(*rows))["messages"]["content"]
+    for row, key in enumerate(("image", "path", "url")):
+        assert content[key][row] == [[URL_A.encode(), b""]]
+    assert content["image_url"]["url"][3] == [[URL_B.encode(), b""]]
+    assert content["path"][4:] == [[[b"", b""]], [[b"a.mp4", b""]]]
+
+
+def test_python_rows_are_copied_and_a_tools_arguments_are_no_part():
+    call = {"name": "show", "arguments": {"type": "image", "path": "gone.png"}}
+    row = with_part({"type": "input_image", "image_url": "a.png"}) | {"images": ["pics/b.jpg"]}
+    row["messages"].append({"role": "assistant", "tool_calls": [call]})
+    before = json.dumps(row)
+    found = with_images(row, MediaFolder("data/rows.jsonl", None), ["images"])
+    assert found["images"] == [{"bytes": B, "path": "pics/b.jpg"}]
+    assert found["messages"][0]["content"][0]["image_url"] == URL_A
+    assert found["messages"][1] == row["messages"][1]
+    assert json.dumps(row) == before
+
+
+def test_declared_images_of_a_dataset_a_stream_and_parquet():
+    stored = [
+        {"bytes": B, "path": None},
+        None,
+        {"bytes": None, "path": str(pathlib.Path("data/a.png").resolve())},
+    ]
+    source = datasets.Dataset.from_dict({"photo": stored, "more": [stored[:1], None, []]})
+    source = source.cast_column("photo", datasets.Image()).cast_column("more", [datasets.Image()])
+    pq.write_table(source.data.table, "data/rows.parquet")
+    for given in (source, source.to_iterable_dataset(), "data/rows.parquet"):
+        batch = first(given)
+        assert (batch["photo"]["bytes"], batch["more"]["bytes"]) == ([B, b"", A], [[B], [], []])
+    assert first(source.select([2, 0]))["photo"]["bytes"] == [A, B]
+
+
+def test_rows_keep_their_images_and_sides_through_a_shuffle_and_a_split():
+    for number in range(40):
+        pathlib.Path(f"data/{number}.png").write_bytes(b"%d" % number)
+    rows = [{"image": f"{number}.png", "n": number} for number in range(40)]
+    options = {"shuffle": True, "validation_split": 0.3, "subset": "training"}
+    pq.write_table(table := pa.Table.from_pylist(rows), "data/rows.parquet", row_group_size=7)
+    expected = sorted(plain(next(iter(kc.data.from_arrow(table, 40, **options))))["n"])
+    for source in (table, "data/rows.parquet"):
+        batch = plain(next(iter(kc.data.from_arrow(source, 40, media_root="data", **options))))
+        assert list(map(int, batch["image"]["bytes"])) == batch["n"] != expected
+        assert sorted(batch["n"]) == expected
+    pathlib.Path(f"data/{expected[-2]}.png").unlink()
+    for source in (table, "data/rows.parquet"):
+        with pytest.raises(FAILS, match=rf"row {expected[-2]} \(from 0\).*no file"):
+            list(kc.data.from_arrow(source, 4, media_root="data", **options))
+
+
+def test_text_columns_keep_json_numbers_as_they_are_written():
+    pathlib.Path("rows.jsonl").write_text(
+        '{"Answer": 3.10, "choices": [1e3, "b"], "n": 1.50}\n'
+        '{"Answer": "x", "choices": [true, 12345678901234567890123], "n": 2}\n'
+    )
+    assert first("rows.jsonl", text_columns=["answer", "choices"]) == {
+        "Answer": [b"3.10", b"x"],
+        "choices": [[b"1e3", b"b"], [b"true", b"12345678901234567890123"]],
+        "n": [1.5, 2.0],
+    }

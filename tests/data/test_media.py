@@ -197,3 +197,108 @@ def test_text_columns_keep_json_numbers_as_they_are_written():
         "choices": [[b"1e3", b"b"], [b"true", b"12345678901234567890123"]],
         "n": [1.5, 2.0],
     }
+
+
+def tone(rate, channels=1, seconds=1.0):
+    time = np.arange(int(rate * seconds))[:, np.newaxis] / rate
+    return (0.4 * np.sin(2 * np.pi * time * 220 * np.arange(1, channels + 1))).astype(np.float32)
+
+
+def encoded(samples, rate=16000, format="WAV", subtype=None):
+    soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=format)
+    return file.getvalue()
+
+
+def clip_of(content, **options):
+    table = pa.table({"audio": [content]})
+    return np.array(first(table, **{"audio_columns": "audio"} | options)["audio"][0], np.float32)
+
+
+def test_an_audio_folder_of_every_format_rate_and_channel_count():
+    kinds = [("WAV", "PCM_24", 44100, 6), ("WAV", "PCM_U8", 8000, 1), ("FLAC", None, 16000, 2)]
+    kinds += [("MP3", None, 22050, 2), ("OGG", "VORBIS", 11025, 1), ("OGG", "OPUS", 48000, 2)]
+    expected = []
+    for number, (format, subtype, rate, channels) in enumerate(kinds):
+        path = pathlib.Path(f"data/clip{number}")
+        path.write_bytes(encoded(tone(rate, channels), rate, format, subtype))
+        expected.append(
+            soxr.resample(soundfile.read(path)[0].reshape(rate, -1).mean(1), rate, 16000)
+        )
+    pathlib.Path("data/metadata.csv").write_text(
+        "file_name\n" + "".join(f"clip{n}\n" for n in range(6))
+    )
+    batch = first("data/metadata.csv", audio_columns="file_name", sampling_rate=16000)
+    np.testing.assert_allclose(batch["audio"], expected, atol=1e-5)
+    assert batch["sampling_rate"] == [16000] * 6
+    assert first("data/metadata.csv", sampling_rate=16000) == batch
+    own = first("data/metadata.csv", audio_columns="file_name")
+    assert own["sampling_rate"] == list(map(len, own["audio"])) == [kind[2] for kind in kinds]
+
+
+def test_a_datasets_audio_column_is_decoded_only_when_asked():
+    stored = {"bytes": encoded(tone(8000), 8000), "path": "a.wav"}
+    features = datasets.Features({"speech": datasets.Audio(sampling_rate=12000)})
+    table = pa.Table.from_pylist([{"speech": stored}], features.arrow_schema)
+    source = datasets.Dataset(table)
+    assert first(source)["speech"]["bytes"] == [stored["bytes"]]
+    assert first(source, audio_columns={"speech": "audio"})["sampling_rate"] == [12000]
+    for given in (source, source.to_iterable_dataset(), table):
+        assert len(first(given, sampling_rate=16000)["speech"][0]) == 16000
+
+
+def test_samples_in_the_table_are_resampled_from_their_own_rate():
+    samples = tone(8000)[:, 0]
+    clip = {"array": samples, "sampling_rate": 8000}
+    for row in ({"audio": clip}, {"audio": samples, "sampling_rate": 8000}):
+        batch = first(pa.Table.from_pylist([row]), sampling_rate=16000)
+        np.testing.assert_allclose(batch["audio"][0], soxr.resample(samples, 8000, 16000))
+        assert batch["sampling_rate"] == [16000]
+    with pytest.raises(FAILS, match="its rate is None"):
+        first(pa.table({"audio": [samples]}), sampling_rate=16000)
+
+
+NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, 32000).astype(np.float32)
+
+
+@pytest.mark.parametrize("format", ["WAV", "RF64", "AIFF", "FLAC", "MP3", "OGG"])
+def test_a_file_that_is_cut_short_is_an_error(format):
+    content = encoded(NOISE, format=format)
+    with pytest.raises(FAILS, match=r"row 0 .*in column 'audio', .*cut short"):
+        clip_of(content[: len(content) * 3 // 4])
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [
+        (encoded(NOISE[:0]), "has no samples"),
+        (encoded(np.array([0.0, np.nan]), subtype="FLOAT"), "NaN or infinite"),
+        (encoded(NOISE, format="MP3") * 2, "several files joined"),
+        (encoded(NOISE, format="OGG") + encoded(NOISE, format="OGG"), "several files joined"),
+        (b"\0\0\0\x20ftypM4A " + bytes(99), "not WAV, FLAC, MP3 or Ogg"),
+        (None, "there is no clip"),
+    ],
+    ids=["empty", "NaN", "two MP3s", "two Oggs", "M4A", "null"],
+)
+def test_a_bad_clip_is_named(content, fault):
+    with pytest.raises(FAILS, match=fault):
+        clip_of(content)
+
+
+def test_files_that_do_not_state_their_length_are_read_to_the_end():
+    wav, flac = bytearray(encoded(NOISE)), bytearray(encoded(NOISE, format="FLAC"))
+    wav[4:8] = wav[40:44] = b"\xff" * 4
+    flac[22:26] = bytes(4)
+    for content in (wav, flac):
+        np.testing.assert_allclose(clip_of(bytes(content)), NOISE, atol=1e-4)
+    # The loud start has a far higher bit rate than the rest, and the first frame had the count.
+    mp3 = encoded(np.append(NOISE, np.zeros(200_000)), 44100, "MP3")
+    assert len(clip_of(mp3[mp3.index(b"\xff\xfb", 100) :])) >= 232_000
+
+
+def test_clips_that_are_missing_or_not_found():
+    rows = written({"audio": "gone.wav"}, {})
+    with pytest.raises(ValueError, match=r"line 1 of .* no file 'gone.wav'.*media_root=.$"):
+        kc.data.from_files(rows, 1, sampling_rate=16000)
+    assert not len(clip_of(None, fill_values={"audio": None}))
+    with pytest.raises(ValueError, match=r"is for clips, and the columns are \['path'\]"):
+        first(written({"path": "a.wav"}), sampling_rate=16000)

@@ -71,7 +71,7 @@ class Batching:
         return zlib.crc32(repr(settings).encode(), data)
 
     def noted(
-        self, dataset: tf.data.Dataset, data: int | None, **others: object
+        self, dataset: tf.data.Dataset, data: int | None, **others: Any
     ) -> tf.data.Dataset:
         names = ("batch_size", "shuffle", "drop_remainder", "num_shards", "shard_index")
         settings = {name: getattr(self, name) for name in names} | others

@@ -36,6 +36,7 @@ class TableRows:
             if "_view" in str(table.schema.types[index]):  # Arrow can't take rows from a view.
                 table = table.set_column(index, field, table[index].cast(field.type))
         self._table, self._order, self._chunks = table, order, table.to_batches()
+        self._kept: np.ndarray | None = None  # For a split, each row's number in the whole.
         self._chunk_starts = np.cumsum([0, *map(len, self._chunks)])
         if batching.side and len(self):
             size = batching.buffer_size
@@ -44,6 +45,7 @@ class TableRows:
             )
             kept = np.flatnonzero(np.concatenate([batching.side.holds(rows) for rows in buffers]))
             self._order = kept if order is None else order[kept]
+            self._kept = kept
 
     def __len__(self) -> int:
         return len(self._table if self._order is None else self._order)
@@ -70,7 +72,8 @@ class TableRows:
         positions = shard if rng is None else rng.permutation(len(shard)) + shard.start
         for start in range(skip, len(shard), size):
             rows = positions[start : start + size]
-            yield self.media.numbered(self._buffer(rows), rows)
+            numbers = rows if self._kept is None else self._kept[rows]
+            yield self.media.numbered(self._buffer(rows), numbers)
 
     def _buffer(self, rows: Any) -> pa.RecordBatch:
         if self._order is not None:

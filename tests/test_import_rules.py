@@ -37,6 +37,7 @@ AT_THE_TOP = {
 }
 WHEN_FIRST_USED = {
     "tokenizers": {"tensorflow_text", "sentencepiece", "huggingface_hub", "google"},
+    "media": {"huggingface_hub"},
     "chat": {"jinja2"},
     "compat": {"torch"},
     "command": {"subcommands"},

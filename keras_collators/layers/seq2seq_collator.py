@@ -60,7 +60,8 @@ class Seq2SeqCollator(Collator):
     `decoder_completion_mask` (0 keeps a prompt out of the loss) go with the labels. With a start id
     it adds `decoder_input_ids` and `decoder_attention_mask` `[batch, target width]`. Unlike Hugging
     Face's collator it needs no model, and with left padding the start id sits under the first
-    label, not in column 0.
+    label, not in column 0. Beside audio, the `input_ids` that a `Tokenizer` made of a transcript
+    are the labels, if there is a start id and the batch has no labels or `attention_mask`.
 
     >>> collator = kc.Seq2SeqCollator(kc.TokenizerSpec(20, 0), decoder_start_token_id=1)
     >>> batch = collator({"input_ids": [[5], [6]], "labels": [[7, 8, 2], [2]]})
@@ -97,6 +98,14 @@ class Seq2SeqCollator(Collator):
         self.strip_start_token = check.flag("strip_start_token", strip_start_token)
         self.frame_axis = check.optional("frame_axis", frame_axis, 1, 2)
         self.max_frames = check.optional("max_frames", max_frames)
+
+    def _collate(self, features: Mapping[str, Feature], *others: Any, **options: Any) -> Batch:
+        # A speech model reads its audio in the place of ids, so these can only be what it writes.
+        is_transcribed = INPUT_IDS in features and features.keys() & set(table.AUDIO_KEYS)
+        is_laid_out = features.keys() & {*table.LABEL_KEYS, DECODER_INPUT_IDS, ATTENTION_MASK}
+        if is_transcribed and not is_laid_out and self.decoder_start_token_id is not None:
+            features = {LABELS if name == INPUT_IDS else name: f for name, f in features.items()}
+        return super()._collate(features, *others, **options)
 
     def prepare(self, batch: Batch) -> Outputs:
         key = next((k for k in (INPUT_IDS, *table.AUDIO_KEYS) if k in batch), INPUT_IDS)

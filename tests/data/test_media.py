@@ -84,6 +84,35 @@ def test_a_column_that_no_text_refers_to_stays_as_it_is(value):
     assert first(pa.Table.from_pylist([row]))["image"] == expected
 
 
+def test_fill_values_may_name_an_image_that_stands_in():
+    rows = written(llava("a.png"), llava())
+    assert first(rows, fill_values={"image": "pics/b.jpg"})["image"]["bytes"] == [A, B]
+    assert first(rows, fill_values={"image": ""})["image"]["bytes"] == [A, b""]
+
+
+def test_an_epoch_resumes_without_the_files_that_it_has_passed():
+    images = kc.data.from_files(written(llava("a.png"), llava("pics/b.jpg")), 1)
+    next(iterator := iter(images))
+    saved = tf.train.Checkpoint(iterator=iterator).write("checkpoint")
+    pathlib.Path("data/a.png").unlink()
+    tf.train.Checkpoint(iterator=(resumed := iter(images))).read(saved)
+    assert [plain(batch)["image"]["bytes"] for batch in resumed] == [[B]]
+
+
+def test_messages_with_image_parts_keep_their_other_values():
+    row = with_part({"type": "image", "path": "data/a.png"})
+    row["messages"][0] |= {"weight": 0, "note": '{"a": 1}'}
+    table = pa.Table.from_pylist([row])
+    turns = table["messages"].chunk(0)
+    fields = dict(zip(turns.type.value_type.names, turns.values.flatten(), strict=True))
+    fields["note"] = fields["note"].cast(pa.json_())
+    turns = pa.ListArray.from_arrays([0, 1], pa.StructArray.from_arrays(fields.values(), fields))
+    table = pa.table({"messages": turns})
+    expected = first(table, image_columns=[])
+    expected["messages"]["content"]["path"][0][0][0] = URL_A.encode()
+    assert first(table) == expected
+
+
 def test_no_image_is_loaded_if_the_user_says_so():
     row = llava("gone.png") | with_part({"type": "image", "url": "gone.png"})
     batch = first(written(row), image_columns=[])
@@ -274,7 +303,7 @@ def test_a_file_that_is_cut_short_is_an_error(format):
         (encoded(np.array([0.0, np.nan]), subtype="FLOAT"), "NaN or infinite"),
         (encoded(NOISE, format="MP3") * 2, "several files joined"),
         (encoded(NOISE, format="OGG") + encoded(NOISE, format="OGG"), "several files joined"),
-        (b"\0\0\0\x20ftypM4A " + bytes(99), "not WAV, FLAC, MP3 or Ogg"),
+        (b"\0\0\0\x20ftypM4A " + bytes(99), "not WAV, FLAC, MP3, Vorbis"),
         (None, "there is no clip"),
     ],
     ids=["empty", "NaN", "two MP3s", "two Oggs", "M4A", "null"],

@@ -153,6 +153,16 @@ def test_folders_and_what_is_refused_by_name(tmp_path):
         kc.AudioProcessor.for_model(keras.Sequential())
 
 
+def test_ids_beside_audio_are_labels_only_for_a_decoder_that_has_none():
+    batch = {"input_features": tf.zeros([2, 3, 4]), "input_ids": [[9, 5, 2], [9, 2]]}
+    spec = kc.TokenizerSpec(10, pad_token_id=2, eos_token_id=2)
+    collator = kc.Seq2SeqCollator(spec, decoder_start_token_id=9)
+    assert collator(batch)["labels"].numpy().tolist() == [[5, 2], [2, -100]]
+    assert "input_ids" in collator(batch | {"labels": [[7], [8]]})
+    assert "input_ids" in collator(batch | {"attention_mask": [[1, 1, 1], [1, 1]]})
+    assert "input_ids" in kc.Seq2SeqCollator(spec)(batch)
+
+
 @pytest.mark.slow
 def test_from_files_to_the_loss_of_whispers_own_weights(tmp_path):
     torch = pytest.importorskip("torch")

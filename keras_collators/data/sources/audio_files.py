@@ -129,7 +129,7 @@ def _decoded(content: bytes, name: str) -> _Decoded:
             facts = file.samplerate, file.format, file.frames, file.extra_info
     except soundfile.LibsndfileError as error:
         raise ValueError(
-            f"{name} is damaged, cut short, or not WAV, FLAC, MP3 or Ogg (libsndfile's error "
+            f"{name} is damaged, cut short, or not WAV, FLAC, MP3, Vorbis or Opus (error "
             f"{error.code}). Convert AAC, M4A, WebM and others first: ffmpeg -i FILE NEW.flac"
         ) from None
     return _Decoded(np.concatenate(blocks), *facts, stream.tell())

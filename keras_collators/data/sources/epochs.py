@@ -70,9 +70,7 @@ class Batching:
         settings = (self.batch_size, self.num_shards, self.shard_index, order, *(self.side or ()))
         return zlib.crc32(repr(settings).encode(), data)
 
-    def noted(
-        self, dataset: tf.data.Dataset, data: int | None, **others: Any
-    ) -> tf.data.Dataset:
+    def noted(self, dataset: tf.data.Dataset, data: int | None, **others: Any) -> tf.data.Dataset:
         names = ("batch_size", "shuffle", "drop_remainder", "num_shards", "shard_index")
         settings = {name: getattr(self, name) for name in names} | others
         settings |= zip(("validation_split", "subset"), self.side or (None, None), strict=True)

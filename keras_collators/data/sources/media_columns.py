@@ -41,6 +41,11 @@ class MediaColumns:
         self._folder = functools.cache(lambda file: MediaFolder(file, options.root))
         self._folder(None)  # The working folder is the one at the call.
         self._may_be_empty = {name for name in self._clips if name in fills}
+        self._stand_ins = {
+            name: fills[name]
+            for name in options.columns
+            if not media_rows.is_blank(fills.get(name))
+        }
         self.fills = {k: v for k, v in fills.items() if k.split(".")[0] not in options.columns}
         self._types = {name: self._image_type(schema.field(name)) for name in self._images}
         self._types |= {name: self._clip_type(schema.field(name)) for name in self._clips}
@@ -97,6 +102,7 @@ class MediaColumns:
         own = rows.select([*self._types, *self._stored_rate]).to_pylist()
         for number, row in zip(rows[_NUMBER].to_pylist(), own, strict=True):
             file, place = self._origins(number)
+            row |= {k: value for k, value in self._stand_ins.items() if media_rows.is_blank(row[k])}
             try:
                 yield work(row, self._folder(file))
             except ValueError as error:
@@ -108,8 +114,8 @@ class MediaColumns:
     def _load_row(self, row: dict, folder: MediaFolder) -> dict:
         clips = {name: self._clip(row, name, folder, audio_files.read_clip) for name in self._clips}
         for name in self._images:
-            if row[name] is None and self._types[name] != _IMAGE:
-                row[name] = []
+            if self._types[name] != _IMAGE and not isinstance(row[name], list):
+                row[name] = [] if row[name] is None else [row[name]]
         row = media_rows.with_images(row, folder, self._images)
         for name, clip in clips.items():
             nothing = np.zeros(0, np.float32), self._options.sampling_rate or 0

@@ -10,6 +10,7 @@ from keras_collators.chat import complaints, message_formats
 from keras_collators.chat import spellings as names
 from keras_collators.chat.conversation import Refusal
 from keras_collators.chat.sandbox import MAX_TEMPLATE_CHARACTERS
+from keras_collators.keys import IMAGES
 from keras_collators.tokenizers.tokenizer import Tokenizer
 from keras_collators.tokenizers.tokenizer import to_tokenizer as adopt
 
@@ -27,6 +28,7 @@ class ChatSettings(NamedTuple):
     max_length: int | None
     drop_reasoning: bool
     allow_empty_replies: bool
+    prepend_images: bool
 
     @property
     def is_serving(self) -> bool:
@@ -119,7 +121,7 @@ def check_variables(variables: Any) -> str:
 def check_columns(columns: Any) -> dict[str, str | None]:
     columns = dict(_CHECK.instance("columns", columns, Mapping | None, "a dict") or {})
     fields = (*names.FIELDS, "name", "tool_call_id")
-    known = list(dict.fromkeys([*names.COLUMNS, *names.KEPT, *fields, *names.ROLES]))
+    known = list(dict.fromkeys([*names.COLUMNS, *names.KEPT, IMAGES, *fields, *names.ROLES]))
     for name, meant in columns.items():
         if not isinstance(name, str) or (meant is not None and meant not in known):
             raise ValueError(

@@ -1,8 +1,9 @@
 """A ChatTokenizer as `kc.data.prepare` uses it: the `RowEncoder` of `data/protocols.py`."""
 
 import functools
+import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from keras_collators.chat.host_route import RenderedRows
 from keras_collators.chat.python_input import PythonRows
 from keras_collators.chat.routes import Routes
 from keras_collators.keys import LABEL, LOSS_WEIGHTS
+from keras_collators.media.image_processor import ImageProcessor
 from keras_collators.tokenizers import text_rows
 from keras_collators.tokenizers.tokenizer import Tokenizer
 
@@ -54,10 +56,15 @@ class ChatRowEncoder:
         self._arguments = arguments | changes
         if not changes:
             self._routes = routes
+        plain = dict(self._arguments)
+        if processor := plain.pop("image_processor"):
+            plain["image_processor"] = processor.get_config() | {"name": "image_processor"}
+        else:
+            del plain["prepend_images"]
         self.config = {
             "class": text_rows.class_of(layer),
             "tokenizer": text_rows.tokenizer_config(layer.tokenizer),
-            **self._arguments,
+            **plain,
             "chat_template": templates,
             "date": self._arguments["date"] if is_dated else None,
             "listed_columns": self._listed and sorted(self._listed),
@@ -65,6 +72,7 @@ class ChatRowEncoder:
 
     def __reduce__(self) -> tuple:
         arguments = self._given | {"date": self._arguments["date"]}
+        arguments["image_processor"] = self.config.get("image_processor")
         return _rebuilt, (type(self._layer), self.config["tokenizer"], arguments, self._columns)
 
     @functools.cached_property
@@ -80,6 +88,11 @@ class ChatRowEncoder:
         spellings = self._routes.spellings
         is_known = column in spellings.kept or bool(spellings.of_row({column: True}))
         return is_known and (self._listed is None or column.lower() in self._listed)
+
+    def image_columns(self, columns: Iterable[str]) -> list[str] | None:
+        if not (spellings := self._routes.spellings).reads_images:
+            return None
+        return [name for name in columns if keys.IMAGES in spellings.of_row({name: True})]
 
     def keeps(self, column: str) -> bool:
         spellings = self._routes.spellings
@@ -117,10 +130,14 @@ class ChatRowEncoder:
         with tf.device("CPU:0"):
             found = self._routes.host(dict(enumerate(rows)), [])
             limit = self._routes.settings.max_length
-            return _without_emptied(found, len(rows), limit) if limit else found
+            if not limit:
+                return found
+            # A cut stops short of an image that it would part.
+            reach = limit - (self._routes.images.widest if self._routes.images else 0)
+            return _without_emptied(found, len(rows), limit, reach)
 
 
-def _without_emptied(found: RenderedRows, count: int, limit: int) -> RenderedRows:
+def _without_emptied(found: RenderedRows, count: int, limit: int, reach: int) -> RenderedRows:
     """A row fails if the cut has left it, or one side of its pair, with no target."""
     features, sources = found.features, found.sources
     if keys.PROMPT_IDS in features:
@@ -131,7 +148,7 @@ def _without_emptied(found: RenderedRows, count: int, limit: int) -> RenderedRow
     is_emptied = np.zeros(count, bool)
     for mask in (features[name] for name in masks):
         lengths = mask.row_lengths()
-        is_cut = np.bincount(sources, (prompts + lengths >= limit) | (lengths == 0), count) > 0
+        is_cut = np.bincount(sources, (prompts + lengths >= reach) | (lengths == 0), count) > 0
         is_emptied |= is_cut & (np.bincount(sources, tf.reduce_sum(mask, 1), count) == 0)
     cause = f"max_length={limit} cuts off all that it has to train on. Raise that, or give none"
     failures = found.failures | dict.fromkeys(np.flatnonzero(is_emptied).tolist(), cause)
@@ -152,8 +169,11 @@ def _content(row: ChatRow) -> bytes:
         [(m.text or "", m.reasoning, [(c.name, c.arguments) for c in m.calls]) for m in messages]
         for messages in row.conversations
     ]
-    return json.dumps(said, sort_keys=True).encode()
+    digests = (hashlib.sha256(image.content).digest() for image in row.images)
+    return b"".join([json.dumps(said, sort_keys=True).encode(), *digests])
 
 
 def _rebuilt(kind: Any, tokenizer: dict, arguments: dict, columns: Any) -> ChatRowEncoder:
+    if config := arguments["image_processor"]:
+        arguments = arguments | {"image_processor": ImageProcessor.from_config(config)}
     return kind(Tokenizer(**tokenizer), **arguments).row_encoder(columns)

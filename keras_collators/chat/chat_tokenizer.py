@@ -19,12 +19,14 @@ from keras_collators.chat.chat_rows import ChatRowEncoder
 from keras_collators.chat.chat_table import FORMAT_VERSION, ChatTable
 from keras_collators.chat.conversation import Refusal
 from keras_collators.chat.host_route import RenderedRows
+from keras_collators.chat.image_tokens import PALIGEMMA_TEMPLATE
 from keras_collators.chat.python_input import PythonRows
 from keras_collators.chat.routes import Routes
 from keras_collators.features import conversion
 from keras_collators.features.conversion import Feature
 from keras_collators.keys import LABEL, LOSS_WEIGHTS
 from keras_collators.keywords import LayerOptions
+from keras_collators.media.image_processor import ImageProcessor
 from keras_collators.migrations import chat_configs
 from keras_collators.migrations.iterator_checkpoints import keep_map_sequential
 from keras_collators.tokenizers.tokenizer import Tokenizer
@@ -54,6 +56,10 @@ class ChatTokenizer(TensorLayer):
         allow_empty_replies: Train on a reply with no text, which is otherwise an error.
         keep_columns: Other columns to pass through. The rest are dropped.
         chat_template_kwargs: Variables for the template, such as `enable_thinking` or `tools`.
+        image_processor: An `ImageProcessor` of a family that sees images. Each image then becomes
+            the model's span of tokens, `vision_mask` (for pairs `prompt_vision_mask`) is 1 on its
+            placeholders, and `images` has each row's files, for that processor to decode later.
+        prepend_images: Put the images of a row that marks none before its first question.
         date: The day that a template prints, as "2025-07-01". By default, the day of this call.
 
     >>> pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "user", "assistant", "hi", "hello"]
@@ -150,6 +156,8 @@ class ChatTokenizer(TensorLayer):
         keep_columns: Sequence[str] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
         date: str | None = None,
+        image_processor: ImageProcessor | None = None,
+        prepend_images: bool = False,
         **kwargs: Unpack[LayerOptions],
     ) -> None:
         stored = kwargs.pop("table", None)  # type: ignore[typeddict-item]
@@ -172,6 +180,12 @@ class ChatTokenizer(TensorLayer):
         self._is_undated = date is None
         # As one string, so that Keras neither tracks nor interprets the user's data.
         self._variables = chat_arguments.check_variables(chat_template_kwargs)
+        self.image_processor = check.instance(
+            "image_processor", image_processor, ImageProcessor | None, "a kc.ImageProcessor"
+        )
+        self.prepend_images = check.flag("prepend_images", prepend_images)
+        if image_processor and image_processor.family == "paligemma" and chat_template is None:
+            chat_template = PALIGEMMA_TEMPLATE
         self._given_template = chat_template
         self._routes = Routes(
             self.tokenizer,
@@ -182,6 +196,7 @@ class ChatTokenizer(TensorLayer):
             self.chat_template_kwargs,
             self.date,
             None if stored is None else ChatTable.from_json(stored),
+            image_processor,
         )
         self.chat_template = self._routes.source
 
@@ -331,6 +346,7 @@ class ChatTokenizer(TensorLayer):
             "date": self.date,
             "table": self._routes.graph.table.to_json(),
             "format_version": FORMAT_VERSION,
+            "image_processor": self.image_processor and self.image_processor.get_config(),
         }
 
     @classmethod
@@ -344,6 +360,8 @@ class ChatTokenizer(TensorLayer):
         if not isinstance(config.get("table"), str):
             raise ValueError("ChatTokenizer: this config has no `table`. Make the layer anew.")
         decoded = {name: json.loads(config[name]) for name in ("chat_template_kwargs", "columns")}
+        if config.get("image_processor"):
+            decoded["image_processor"] = ImageProcessor.from_config(config["image_processor"])
         return cls(**{**config, **decoded, "tokenizer": Tokenizer.from_config(config["tokenizer"])})
 
 

@@ -52,6 +52,16 @@ STRINGS = (
     '`messages`, with each question as {"role": "user", "content": "Hi"} and then its reply with '
     'the role "assistant"'
 )
+IMAGE_COUNT = (
+    "it shows {} images, as parts or as <image> in its text, and gives {}. Make the numbers agree. "
+    "If no row marks its images, pass prepend_images=True to put them before the first question"
+)
+IMAGES_TWICE = (
+    "its image parts hold other images than its column `images`. Give them in one place, or pass "
+    'columns={"images": None}'
+)
+IMAGES_OF_PAIR = "the images of a pair belong in the prompt that both of its answers follow"
+IMAGE_IN_REASONING = "it has <image> in a reply's reasoning, which a template may drop. Move it"
 UNTRAINED_ROLE = "is marked for training, and its role is not trained on. Add that to `train_on`"
 
 

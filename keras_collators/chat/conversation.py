@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 THINK, END_THINK = "<think>", "</think>"
 # Put after a text that the model is to go on with, to find its end in the rendering.
 CONTINUATION = "CONTINUE_THE_TEXT_HERE "
+# Stands for an image in a text, as in LLaVA's data. An image part becomes one.
+IMAGE_MARKER = "<image>"
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -23,6 +25,13 @@ class Call(NamedTuple):
     fields: Mapping[str, Any] = _NOTHING  # such as its `id`
 
 
+class Image(NamedTuple):
+    """An encoded file, and its name if it has one."""
+
+    content: bytes
+    name: str
+
+
 class Message(NamedTuple):
     """One turn.
 
@@ -32,6 +41,8 @@ class Message(NamedTuple):
         weight: What its tokens count for in the loss. 0 is not trained on.
         skipped: The ranges of `text` that are left out of the loss.
         fields: What else the template may read, such as `name` and `tool_call_id`.
+        images: An `Image` for each marker in `text`. Until the whole row is read, one may be its
+            place in the row's column, or None for the next.
     """
 
     role: str
@@ -41,6 +52,7 @@ class Message(NamedTuple):
     weight: float = 1.0
     skipped: tuple[tuple[int, int], ...] = ()
     fields: Mapping[str, Any] = _NOTHING
+    images: tuple[Any, ...] = ()
 
     def is_empty_reply(self) -> bool:
         is_blank = not (self.text or "").strip() and not self.reasoning.strip()
@@ -71,6 +83,11 @@ class ChatRow(NamedTuple):
     @property
     def is_pair(self) -> bool:
         return len(self.conversations) == 2
+
+    @property
+    def images(self) -> list[Image]:
+        """Both sides of a pair have the same."""
+        return [image for message in self.conversations[0] for image in message.images]
 
 
 def name_of(at: int, role: str) -> str:

@@ -1,58 +1,20 @@
 """From a conversation's strings to its ids and mask. They are joined first, then tokenized once."""
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_collators import keys
-from keras_collators.arguments import MAX_LENGTH
+from keras_collators.chat import complaints, token_rows
 from keras_collators.chat.chat_arguments import ChatSettings
 from keras_collators.chat.conversation import END_THINK, THINK
+from keras_collators.chat.image_tokens import ChatImages, ImageTokens
 from keras_collators.chat.replies import TAG
+from keras_collators.chat.token_rows import ChatStrings, TokenRows
 from keras_collators.tokenizers.pipeline import Pipeline
 from keras_collators.tokenizers.text import indexing
 from keras_collators.tokenizers.text_inputs import MAX_CALL_BYTES
 from keras_collators.tokenizers.trace_cache import TraceCache
-
-
-class ChatStrings(NamedTuple):
-    """The stretches of all conversations, and the splits between conversations."""
-
-    values: tf.Tensor
-    typed: tf.Tensor  # it comes from a message, and not from the template
-    weights: tf.Tensor
-    splits: tf.Tensor
-
-
-class TokenRows(NamedTuple):
-    ids: tf.Tensor
-    mask: tf.Tensor  # flags, or weights if the data has any
-    splits: tf.Tensor
-
-    def cut(self, starts: tf.Tensor, ends: tf.Tensor) -> "TokenRows":
-        """Keeps, of each of the first rows, the tokens from its start to its end."""
-        count = tf.size(starts)
-        ends = tf.minimum(ends, indexing.lengths_of(self.splits)[:count])
-        at, splits = indexing.ranges(self.splits[:count] + starts, tf.maximum(ends - starts, 0))
-        return TokenRows(tf.gather(self.ids, at), tf.gather(self.mask, at), splits)
-
-    def take(self, rows: tf.Tensor) -> "TokenRows":
-        lengths = tf.gather(indexing.lengths_of(self.splits), rows)
-        at, splits = indexing.ranges(tf.gather(self.splits, rows), lengths)
-        return TokenRows(tf.gather(self.ids, at), tf.gather(self.mask, at), splits)
-
-    def first(self, flags: tf.Tensor) -> tf.Tensor:
-        """Where each row first has a flag, or else its length."""
-        at = tf.concat([indexing.positions(flags), tf.shape(flags)], 0)
-        before = tf.gather(indexing.splits_of(tf.cast(flags, tf.int32)), self.splits[:-1])
-        return tf.minimum(tf.gather(at, before), self.splits[1:]) - self.splits[:-1]
-
-    def ragged(self, values: tf.Tensor, dtype: tf.DType = tf.int32) -> tf.RaggedTensor:
-        return tf.RaggedTensor.from_row_splits(
-            tf.cast(values, dtype), tf.cast(self.splits, tf.int64), validate=False
-        )
 
 
 class ChatEncoder:
@@ -63,9 +25,10 @@ class ChatEncoder:
             added token that it puts between turns, as DeepSeek's does with `<｜User｜>`.
     """
 
-    def __init__(self, pipeline: Pipeline, markup: str) -> None:
-        self._pipeline, self._graphs = pipeline, TraceCache()
+    def __init__(self, pipeline: Pipeline, markup: str, images: ImageTokens | None) -> None:
+        self._pipeline, self._graphs, self.images = pipeline, TraceCache(), images
         tags = set(re.findall(TAG, markup)) - {THINK, END_THINK}
+        tags |= images.guarded if images else set()
         guarded = [token for token in pipeline.added if token.special or token.content in tags]
         self.guarded = [token.content for token in guarded]
         ids = np.arange(len(pipeline.pieces))
@@ -78,10 +41,17 @@ class ChatEncoder:
         self._takes_right = np.isin(ids, [token.id for token in pipeline.added if token.rstrip])
 
     def __call__(
-        self, strings: ChatStrings, settings: ChatSettings, is_pair: bool, is_weighted: bool
+        self,
+        strings: ChatStrings,
+        settings: ChatSettings,
+        is_pair: bool,
+        is_weighted: bool,
+        images: ChatImages | None,
     ) -> tuple[TokenRows, tf.Tensor]:
         """The rows, and for each what is wrong with it, or an empty string."""
         base = 0.0 if is_pair else settings.base_weight
+        if self.images:
+            strings, markers = self._graphs.run("write", self.images.written, [strings])
         vectors = [strings.values, strings.typed, strings.weights != base, strings.splits]
         rows, problems, places, bounds = self._graphs.run("encode", self._encode, vectors)
         if is_weighted or base:
@@ -89,6 +59,13 @@ class ChatEncoder:
             owners = indexing.search(bounds, tf.where(rows.mask, places, 0), "right") - 1
             weights = tf.where(rows.mask, tf.gather(strings.weights, owners), base)
             rows = rows._replace(mask=weights if is_weighted else weights > 0)
+        if self.images and images:
+            found = self.images.problems(images, markers)
+            problems = tf.where(found == "", problems, found)
+            rows = self.images.placed(rows, images)
+            if is_pair:
+                is_apart = self.images.follows_target(rows) & (problems == "")
+                problems = tf.where(is_apart, complaints.IMAGES_OF_PAIR, problems)
         if settings.is_serving and settings.max_length:
             problem = (
                 f"it is longer than max_length={settings.max_length}. A cut would lose the "
@@ -97,6 +74,15 @@ class ChatEncoder:
             is_long = indexing.lengths_of(rows.splits) > settings.max_length
             problems = tf.where(is_long, problem, problems)
         return rows, problems
+
+    def features(
+        self, rows: TokenRows, max_length: int | None, is_pair: bool, images: ChatImages | None
+    ) -> dict[str, tf.RaggedTensor]:
+        """The rows of pairs are the chosen ones, then the rejected ones."""
+        if not (self.images and images):
+            return token_rows.to_features(rows, max_length, is_pair)
+        limits = max_length and self.images.spans(rows).limits(max_length, "right")
+        return self.images.features(token_rows.to_features(rows, limits, is_pair), images)
 
     def _encode(self, *vectors: tf.Tensor) -> tuple[TokenRows, tf.Tensor, tf.Tensor, tf.Tensor]:
         """Takes flags for weights. Also gives each token's first flagged character, and the bounds
@@ -166,54 +152,3 @@ def _past_flag(flags: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
     before = tf.cumsum(tf.cast(flags, tf.int32), exclusive=True)
     following = tf.gather(tf.gather(bounds, indexing.positions(flags)), before)
     return indexing.ranges(bounds - following, lengths)[0]
-
-
-def to_features(
-    rows: TokenRows, max_length: int | None, is_pair: bool
-) -> dict[str, tf.RaggedTensor]:
-    """The rows of pairs are the chosen ones, then the rejected ones."""
-    if is_pair:
-        prompts, chosen, rejected = _split_pairs(rows, max_length or MAX_LENGTH)
-        return {
-            keys.PROMPT_IDS: prompts.ragged(prompts.ids),
-            keys.CHOSEN_IDS: chosen.ragged(chosen.ids),
-            keys.REJECTED_IDS: rejected.ragged(rejected.ids),
-            keys.CHOSEN_ASSISTANT_MASKS: chosen.ragged(chosen.mask),
-            keys.REJECTED_ASSISTANT_MASKS: rejected.ragged(rejected.mask),
-        }
-    if max_length:
-        lengths = indexing.lengths_of(rows.splits)
-        rows = rows.cut(tf.zeros_like(lengths), tf.minimum(lengths, max_length))
-    features = {
-        keys.INPUT_IDS: rows.ragged(rows.ids),
-        keys.COMPLETION_MASK: rows.ragged(tf.cast(rows.mask, tf.bool)),
-    }
-    if rows.mask.dtype.is_floating:
-        features[keys.LOSS_WEIGHTS] = rows.ragged(rows.mask, tf.float32)
-    return features
-
-
-def _split_pairs(rows: TokenRows, max_length: int) -> tuple[TokenRows, TokenRows, TokenRows]:
-    """Splits chosen rows, then as many rejected ones, into the prompts and the two answers.
-
-    A prompt ends where either reply starts or the rows part, so that it rejoins both exactly:
-
-        chosen    5 6 7 | 8 2        mask  0 0 0 0 1
-        rejected  5 6 7 | 9 9 2            0 0 0 1 1 1
-    """
-    count = (tf.size(rows.splits) - 1) // 2
-    chosen = rows._replace(splits=rows.splits[: count + 1])
-    rejected = rows._replace(splits=rows.splits[count:])
-    replies = rows.first(rows.mask)
-    zeros, limit = tf.zeros([count], tf.int32), tf.fill([count], max_length)
-    ends = tf.minimum(tf.minimum(replies[:count], replies[count:]), limit)
-    prompts = chosen.cut(zeros, ends)
-    ends = prompts.first(prompts.ids != rejected.cut(zeros, ends).ids)
-    # A pair that is cut before its sides differ prefers nothing, so it loses both answers.
-    lengths = indexing.lengths_of(rows.splits)
-    common = tf.minimum(tf.minimum(lengths[:count], lengths[count:]), limit)
-    starts = chosen.cut(zeros, common)
-    alike = starts.first(starts.ids != rejected.cut(zeros, common).ids)
-    is_cut = tf.maximum(lengths[:count], lengths[count:]) > limit
-    limit = tf.where(is_cut & (alike == limit), 0, limit)
-    return chosen.cut(zeros, ends), chosen.cut(ends, limit), rejected.cut(ends, limit)

@@ -7,13 +7,22 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_collators.chat import complaints, encoding, message_vectors, table_lookup, tensor_layouts
+from keras_collators.chat import (
+    complaints,
+    image_vectors,
+    message_vectors,
+    table_lookup,
+    tensor_layouts,
+)
 from keras_collators.chat import spellings as names
 from keras_collators.chat.chat_arguments import ChatSettings
 from keras_collators.chat.chat_table import ChatTable
 from keras_collators.chat.conversation import CONTINUATION, ChatRow, Message
-from keras_collators.chat.encoding import ChatEncoder, ChatStrings
+from keras_collators.chat.encoding import ChatEncoder
+from keras_collators.chat.image_tokens import ChatImages
 from keras_collators.chat.spellings import Spellings
+from keras_collators.chat.token_rows import ChatStrings
+from keras_collators.keys import IMAGES
 from keras_collators.ops import checks
 from keras_collators.tokenizers.text import indexing
 from keras_collators.tokenizers.trace_cache import TraceCache
@@ -26,7 +35,8 @@ class GraphRoute:
     """Takes a dict of vectors with an element for each message, and their `lengths`.
 
     `weight` holds flags unless the data has weights. `lengths` is `[sides, rows]`, or `[sides]`
-    for one example, where a pair has two sides.
+    for one example, where a pair has two sides. With an image processor, `images` has the fields of
+    `ChatImages`.
     """
 
     def __init__(
@@ -49,7 +59,18 @@ class GraphRoute:
             checks.require(~is_set, _own_variable(name))
         messages, lengths = reader.read()
         shape = [1 + reader.is_pair, *([] if reader.is_single else [reader.rows])]
+        extra = {}
+        if spellings.reads_images:
+            messages, images = image_vectors.attached(
+                messages,
+                lengths,
+                reader.rows,
+                reader.batched(IMAGES),
+                self._settings.prepend_images,
+            )
+            extra[IMAGES] = images._asdict()
         return {
+            **extra,
             **{name: getattr(messages, name) for name in _TEXTS},
             "weight": messages.weight if reader.is_weighted else messages.weight > 0,
             "lengths": tf.reshape(lengths, shape),
@@ -73,6 +94,8 @@ class GraphRoute:
             ) from None
         weights = tf.constant([message.weight for message in messages], tf.float32)
         lengths = tf.constant([[len(chat) for chat in side] for side in sides], tf.int32)
+        if self._encoder.images:
+            vectors[IMAGES] = ChatImages.of([row.images for row in rows] * len(sides))._asdict()
         return {
             **vectors,
             "weight": weights if any(row.is_weighted for row in rows) else weights > 0,
@@ -87,8 +110,9 @@ class GraphRoute:
         join = functools.partial(self._join, 0.0 if is_pair else self._settings.base_weight)
         strings, problems = self._graphs.run(is_pair, join, vectors)
         rows = tf.range(tf.size(lengths)) % tf.maximum(tf.size(lengths) // lengths.shape[0], 1)
+        images = ChatImages(**chats[IMAGES]) if IMAGES in chats else None
         tokens, later = self._encoder(
-            strings, self._settings, is_pair, chats["weight"].dtype.is_floating
+            strings, self._settings, is_pair, chats["weight"].dtype.is_floating, images
         )
         problems = tf.where(problems == "", later, problems)
         first = indexing.positions(problems != "")[:1]
@@ -98,7 +122,7 @@ class GraphRoute:
         checks.require(
             tf.size(first) == 0, complaints.about("{}", "{}"), *map(_shown, (row, problem))
         )
-        features = encoding.to_features(tokens, self._settings.max_length, is_pair)
+        features = self._encoder.features(tokens, self._settings.max_length, is_pair, images)
         return {k: v.values for k, v in features.items()} if lengths.shape.rank == 1 else features
 
     def _check_template(self) -> None:

@@ -9,14 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.chat import encoding
 from keras_collators.chat import spellings as names
 from keras_collators.chat.chat_arguments import ChatSettings
 from keras_collators.chat.contexts import Planner, Stretches
-from keras_collators.chat.conversation import CONTINUATION, ChatRow, Message, Refusal
-from keras_collators.chat.encoding import ChatEncoder, ChatStrings, TokenRows
+from keras_collators.chat.conversation import (
+    CONTINUATION,
+    IMAGE_MARKER,
+    ChatRow,
+    Image,
+    Message,
+    Refusal,
+)
+from keras_collators.chat.encoding import ChatEncoder
+from keras_collators.chat.image_tokens import ChatImages
 from keras_collators.chat.rendering import Draft, Renderer
 from keras_collators.chat.sandbox import Rendering, RunawayTemplate
+from keras_collators.chat.token_rows import ChatStrings, TokenRows
 from keras_collators.tokenizers.text import indexing
 
 # Enough to hide the cost of a request, or of a call of the tokenizer, and little enough for caches.
@@ -56,10 +64,14 @@ class HostRoute:
         failures: dict[int, str] = {}
         is_pair = any(row.is_pair for row in rows.values())
         is_weighted = any(row.is_weighted for row in rows.values())
-        numbers, batches = [], []
+        numbers, batches, shown = [], [], []
         for batch in _by_size(self._examples(rows, tools, failures)):
             strings = _to_strings([example for _, example in batch])
-            tokens, problems = self._encoder(strings, self._settings, is_pair, is_weighted)
+            images = None
+            if self._encoder.images:
+                shown += [rows[n].images[: _markers(example)] for n, example in batch]
+                images = ChatImages.of(shown[len(numbers) :])
+            tokens, problems = self._encoder(strings, self._settings, is_pair, is_weighted, images)
             for (number, _), problem in zip(batch, problems.numpy(), strict=True):
                 numbers.append(number)
                 if problem:
@@ -70,7 +82,8 @@ class HostRoute:
         tokens = _concat(batches)
         if is_pair or len(good) < len(numbers):
             tokens = tokens.take(tf.constant(order, tf.int32))
-        features = encoding.to_features(tokens, self._settings.max_length, is_pair)
+        images = ChatImages.of([shown[at] for at in order]) if self._encoder.images else None
+        features = self._encoder.features(tokens, self._settings.max_length, is_pair, images)
         sources = np.array(numbers, np.int64)[good[::2] if is_pair else good]
         return RenderedRows(features, sources, failures)
 
@@ -88,6 +101,7 @@ class HostRoute:
             for number, job in jobs.items():
                 with _recording(failures, number):
                     examples = self._finish(job, renderings.get(number))
+                    _check_shown(examples[-1], rows[number].images)
                     yield from ((number, example) for example in examples)
 
     def _job(self, row: ChatRow, tools: Sequence[Any]) -> "_Job":
@@ -149,6 +163,20 @@ def _render_together(jobs: Mapping[int, _Job]) -> dict[int, list[list[Rendering]
             for number, job in own.items():
                 found[number] = [[next(results) for _ in draft.requests] for draft in job.drafts]
     return found
+
+
+def _markers(example: Stretches) -> int:
+    typed = itertools.compress(example.values, example.typed)
+    return sum(value.count(IMAGE_MARKER.encode()) for value in typed)
+
+
+def _check_shown(longest: Stretches, images: Sequence[Image]) -> None:
+    """A row's shorter examples take its first images, which is right if the longest has all."""
+    if images and _markers(longest) != len(images):
+        raise Refusal(
+            f"the template writes {_markers(longest)} markers for its {len(images)} images. Keep "
+            "<image> out of tools, and pass a `chat_template` that writes every message whole"
+        )
 
 
 def _cut_open(example: Stretches) -> Stretches:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_collators.chat import complaints
+from keras_collators import keys
+from keras_collators.chat import complaints, row_images
 from keras_collators.chat import spellings as names
-from keras_collators.chat.conversation import END_THINK, THINK, Call, Message, Refusal
+from keras_collators.chat.conversation import END_THINK, IMAGE_MARKER, THINK, Call, Message, Refusal
 from keras_collators.chat.spellings import Spellings
 
 ARGUMENTS = ("arguments", "parameters", "args")
@@ -228,11 +229,19 @@ def _is_part(value: Any) -> bool:
 
 def _with_parts(message: Message, parts: Iterable[Any], from_table: bool) -> Message:
     text, reasoning, calls, skipped = "", message.reasoning, list(message.calls), []
+    images: list[Any] = []
+    shows_image = False
     for given in parts:
         if not isinstance(given, Mapping):
             given = {"text": given}
         part = {key: value for key, value in given.items() if value is not None}
-        kind = part.get("type", "text")
+        # Qwen's examples leave the type out.
+        kind = part.get("type", keys.IMAGE if is_set(part.get(keys.IMAGE)) else "text")
+        if kind in names.IMAGE_PARTS:
+            images.append(row_images.of_part(part))
+            _refuse_unread(part)
+            text, shows_image = text + IMAGE_MARKER, True
+            continue
         is_flagged = kind in names.TEXT_PARTS and plain(part.get(names.THOUGHT), notes=True) in (
             0,
             1,
@@ -241,29 +250,33 @@ def _with_parts(message: Message, parts: Iterable[Any], from_table: bool) -> Mes
             kind = "reasoning"
         if kind not in (*names.TEXT_PARTS, *names.REASONING_PARTS, "tool_call", "tool_calls"):
             raise Refusal(
-                f"has a part of the type {kind!r:.40}, and this layer reads only text, reasoning "
-                f"and calls. {_CONVERT}, or remove the part"
+                f"has a part of the type {kind!r:.40}, and this layer reads only text, images, "
+                f"reasoning and calls. {_CONVERT}, or remove the part"
             )
-        keys = [key for key in (*names.PART_TEXTS, kind) if key in part]
-        if not keys:
+        held = [key for key in (*names.PART_TEXTS, kind) if key in part]
+        if not held:
             raise Refusal(f"has a part with no `text` or `value`: {shown(part)}. {_CONVERT}")
-        value = part.pop(next((key for key in keys if is_set(part[key])), keys[0]))
+        value = part.pop(next((key for key in held if is_set(part[key])), held[0]))
         weight = _weight(part)[0]
-        for key, item in part.items():
-            if key not in names.PLAIN_PART_FIELDS and is_set(item):
-                raise Refusal(
-                    f"has a part with `{key}`, which is not read. {_CONVERT}, or remove it"
-                )
+        _refuse_unread(part)
         if weight != 1 and (weight or kind not in names.TEXT_PARTS):
             raise Refusal("weighs one of its parts. Weigh the message, or turn a text off with 0")
         if kind in names.TEXT_PARTS:
             start, text = len(text), text + to_text(value)
             skipped += [] if weight else [(start, len(text))]
+            images += [None] * text.count(IMAGE_MARKER, start)
         elif kind in names.REASONING_PARTS:
             reasoning += to_text(value)
         else:
             calls += _calls(value, from_table)
-    return Message(message.role, text, reasoning, tuple(calls), skipped=tuple(skipped))
+    found = Message(message.role, text, reasoning, tuple(calls), skipped=tuple(skipped))
+    return found._replace(images=tuple(images)) if shows_image else found
+
+
+def _refuse_unread(part: Mapping[str, Any]) -> None:
+    for key, item in part.items():
+        if key not in names.PLAIN_PART_FIELDS and is_set(item):
+            raise Refusal(f"has a part with `{key}`, which is not read. {_CONVERT}, or remove it")
 
 
 def _weight(fields: dict[str, Any]) -> tuple[float, bool, bool]:

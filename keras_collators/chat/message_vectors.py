@@ -8,7 +8,10 @@ import tensorflow as tf
 
 from keras_collators.chat import complaints
 from keras_collators.chat import spellings as names
+from keras_collators.chat.conversation import IMAGE_MARKER
 from keras_collators.chat.spellings import Spellings
+from keras_collators.media import image_values
+from keras_collators.media.image_values import BYTES, PATH
 from keras_collators.ops import checks
 from keras_collators.tokenizers.text import indexing
 
@@ -27,6 +30,7 @@ class MessageVectors(NamedTuple):
     note: tf.Tensor  # What it holds that the graph can't express, or "".
     wants_training: tf.Tensor
     in_prompt: tf.Tensor
+    images: tf.Tensor  # The files that its parts hold, each in base64 and followed by a space.
 
     def where(self, flags: tf.Tensor) -> "MessageVectors":
         at = indexing.positions(flags)
@@ -60,9 +64,9 @@ def from_fields(
     matches = tf.strings.lower(given, "utf-8")[:, None] == spelled
     known = tf.gather(meant, tf.argmax(tf.cast(matches, tf.int32), 1))
     role = tf.where(tf.reduce_any(matches, 1), known, given)
-    thought = note = tf.zeros_like(role)
+    thought = note = images = tf.zeros_like(role)
     if isinstance(content, Mapping):
-        content, thought, note = _from_parts(content, note)
+        content, thought, note, images = _from_parts(content, row, spellings.reads_images)
     if not holds_text(content, (1,)):
         return None
     if holds_text(refusal := fields.get(names.REFUSAL), (1,)):
@@ -71,7 +75,7 @@ def from_fields(
         fields[names.REFUSAL] = tf.where(is_refusal, "", refusal)
     is_call = tf.reduce_any(role[:, None] == names.CALL_ROLES, 1)
     role, note = tf.where(is_call, "assistant", role), tf.where(is_call, "it is a call", note)
-    messages = one_a_row("", content)._replace(row=row, role=role)
+    messages = one_a_row("", content)._replace(row=row, role=role, images=images)
     for name in names.REASONING_FIELDS:
         if holds_text(fields.get(name), (1,)):
             thought = tf.where(thought == "", fields.pop(name), thought)
@@ -132,11 +136,12 @@ def holds_anything(column: Any) -> tf.Tensor:
     return tf.reduce_any([tf.reduce_any(is_set(tf.reshape(leaf, [-1]))) for leaf in leaves])
 
 
-def _from_parts(parts: Mapping[str, Any], blank: tf.Tensor) -> tuple[Any, tf.Tensor, tf.Tensor]:
-    """Each message's text, reasoning and note. The text is None if these are no parts."""
+def _from_parts(parts: Mapping[str, Any], row: tf.Tensor, reads_images: bool) -> tuple[Any, ...]:
+    """Each message's text, reasoning, note and images. The text is None if these are no parts."""
+    blank = tf.fill(tf.shape(row), "")
     keys = [key for key in names.PART_TEXTS if holds_text(parts.get(key), (2,))]
     if not keys or ("type" in parts and not holds_text(parts["type"], (2,))):
-        return None, blank, blank
+        return None, blank, blank, blank
     rows = as_ragged(parts[keys[0]])
     fields = tf.nest.map_structure(lambda field: as_ragged(field).values, dict(parts))
     values = [fields.pop(key) for key in keys]
@@ -145,7 +150,18 @@ def _from_parts(parts: Mapping[str, Any], blank: tf.Tensor) -> tuple[Any, tf.Ten
     is_text, is_thought = (
         tf.reduce_any(kinds[:, None] == own, 1) for own in (names.TEXT_PARTS, names.REASONING_PARTS)
     )
-    is_other = ~is_text & ~is_thought
+    is_other, images = ~is_text & ~is_thought, blank
+    if reads_images:
+        is_image, files, is_odd = _image_parts(fields, kinds, tf.gather(row, rows.value_rowids()))
+        is_other = is_other & ~is_image | is_odd | is_image & is_set(texts)
+        is_text, texts = is_text | is_image, tf.where(is_image, IMAGE_MARKER, texts)
+        images = tf.strings.unsorted_segment_join(files, rows.value_rowids(), rows.nrows())
+    elif "type" in fields:
+        checks.require_each(
+            tf.reduce_all(kinds[:, None] != names.IMAGE_PARTS, 1),
+            complaints.about("{}", f"it has an image part, {names.NO_PROCESSOR}"),
+            tf.gather(row, rows.value_rowids()),
+        )
     is_other |= tf.math.count_nonzero([is_set(own) for own in values], 0) > 1
     if _is_number(fields.get(names.THOUGHT)):
         flags = tf.cast(fields.pop(names.THOUGHT), tf.float32)
@@ -159,7 +175,35 @@ def _from_parts(parts: Mapping[str, Any], blank: tf.Tensor) -> tuple[Any, tf.Ten
         )
         for flags, values in ((is_text, texts), (is_thought, texts), (is_other, "x"))
     )
-    return text, thought, tf.where(others == "", blank, "it has a part that is not plain text")
+    note = tf.where(others == "", blank, "it has a part that is not plain text or the next image")
+    return text, thought, note, images
+
+
+def _image_parts(fields: dict[str, Any], kinds: tf.Tensor, row: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    """Takes the images out of the fields of parts.
+
+    Gives which parts are images, their files as `MessageVectors` holds them, and which are unusual.
+    """
+    files, is_odd = tf.zeros_like(kinds), tf.zeros_like(kinds, tf.bool)
+    for key in names.PART_IMAGES:
+        given = fields.get(key)
+        if isinstance(given, Mapping):  # A path is the image where there are no bytes.
+            own = [
+                given[name] for name in (BYTES, "url", PATH) if holds_text(given.get(name), (1,))
+            ]
+            given = functools.reduce(lambda a, b: tf.where(a == "", b, a), own) if own else None
+        if holds_text(given, (1,)):
+            del fields[key]
+            is_odd |= (files != "") & (given != "")
+            files = tf.where(files == "", given, files)
+    is_image = tf.reduce_any(kinds[:, None] == names.IMAGE_PARTS, 1) | (kinds == "") & (files != "")
+    is_odd |= ~is_image & (files != "")
+    if _is_number(index := fields.get("index")):
+        earlier = indexing.splits_of(tf.cast(is_image, tf.int32))
+        place = earlier[:-1] - tf.gather(earlier, indexing.search(row, row))
+        is_odd |= is_image & is_set(index) & (tf.cast(index, tf.int32) != place)
+    coded = tf.io.encode_base64(image_values.without_data_urls(files)) + " "
+    return is_image, tf.where(files == "", "", coded), is_odd
 
 
 def one_a_row(role: str, texts: tf.Tensor) -> MessageVectors:
@@ -167,7 +211,7 @@ def one_a_row(role: str, texts: tf.Tensor) -> MessageVectors:
     shape = tf.shape(texts)
     blank, no = tf.fill(shape, ""), tf.fill(shape, False)
     return MessageVectors(
-        tf.range(shape[0]), tf.fill(shape, role), texts, blank, tf.ones(shape), blank, no, no
+        tf.range(shape[0]), tf.fill(shape, role), texts, blank, tf.ones(shape), blank, no, no, blank
     )
 
 

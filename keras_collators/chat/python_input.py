@@ -17,7 +17,7 @@ from keras_collators.chat.row_layouts import RowReader
 from keras_collators.chat.spellings import Spellings
 from keras_collators.features import conversion
 from keras_collators.features.conversion import Feature
-from keras_collators.keys import LABEL
+from keras_collators.keys import IMAGES, LABEL
 
 _TEXTS = ("content", *names.PART_TEXTS)
 
@@ -66,7 +66,7 @@ def to_rows(inputs: Any, spellings: Spellings, kept: tuple[str, ...]) -> PythonR
         problem = complaints.no_message(known)
         raise ValueError(f"ChatTokenizer got the columns {sorted(map(str, given))}: {problem}.")
     wanted = {
-        name: _unzipped(_listed((inputs if columns is None else columns)[name]), name, spellings)
+        name: _cells((inputs if columns is None else columns)[name], name, spellings)
         for name, value in given.items()
         if name in kept or spellings.of_row({name: value})
     }
@@ -155,6 +155,23 @@ def _is_tensor(column: Any) -> bool:
     if isinstance(column, Mapping):
         return any(map(_is_tensor, column.values()))
     return isinstance(column, Feature)
+
+
+def _cells(column: Any, name: str, spellings: Spellings) -> Any:
+    if IMAGES not in spellings.of_row({name: True}):
+        return _unzipped(_listed(column), name, spellings)
+    # An array of pixels is one image, and the bytes of a file are no text.
+    if isinstance(column, Mapping):
+        return _zipped({key: _listed(values) for key, values in column.items()})
+    if isinstance(column, np.ndarray) and column.dtype == np.uint8:
+        return list(column) if column.ndim > 3 else column
+    return _listed(column)
+
+
+def _zipped(fields: dict[str, Any]) -> Any:
+    lists = {key: values for key, values in fields.items() if isinstance(values, list)}
+    rows = zip(*lists.values(), strict=True)
+    return [_zipped(dict(zip(lists, row, strict=True))) for row in rows] if lists else fields
 
 
 def _unzipped(column: Any, name: str, spellings: Spellings) -> Any:

@@ -12,10 +12,12 @@ from keras_collators.chat.dialect import MARKS, PLAIN_PROBE
 from keras_collators.chat.encoding import ChatEncoder
 from keras_collators.chat.graph_route import GraphRoute
 from keras_collators.chat.host_route import HostRoute
+from keras_collators.chat.image_tokens import ImageTokens
 from keras_collators.chat.rendering import Renderer
 from keras_collators.chat.replies import ReplyFinder
 from keras_collators.chat.sandbox import Sandbox
 from keras_collators.chat.spellings import Spellings
+from keras_collators.media.image_processor import ImageProcessor
 from keras_collators.tokenizers.tokenizer import Tokenizer
 
 
@@ -36,7 +38,11 @@ class Routes:
         variables: Mapping[str, Any],
         date: str,
         table: ChatTable | None,
+        processor: ImageProcessor | None,
     ) -> None:
+        self.images = images = processor and ImageTokens(processor, tokenizer.pipeline)
+        if processor and processor.family == "paligemma":  # Its image has but one place.
+            settings = settings._replace(prepend_images=True)
         self._date = date
         self._special = [token.content for token in tokenizer.pipeline.added if token.special]
         self._shared = {
@@ -66,14 +72,14 @@ class Routes:
             boxes = (Sandbox(source, {}, date) for source in {self.source, self._tool_source})
             read = {name for box in boxes for name in box.variable_names()}
             self._read = sorted(read - {*complaints.OWN_VARIABLES, *tokenizer.special_tokens_map})
-        self.spellings = Spellings(columns, sources, kept, roles, self._read)
+        self.spellings = Spellings(columns, sources, kept, roles, self._read, bool(images))
         self._roles = tuple(map(self.spellings.role, roles))
         self.settings = settings = settings._replace(train_on=self._roles or settings.train_on)
         markup = table.markup if table else self._finder(self.source)[1].markup
         trains_replies = settings.train_on in ("assistant", "last") and not settings.is_serving
         if trains_replies and not table and not self._finder(self.source)[1].has_stop:
             raise ValueError(complaints.NO_STOP)
-        self._encoder = ChatEncoder(tokenizer.pipeline, markup)
+        self._encoder = ChatEncoder(tokenizer.pipeline, markup, images)
         self.graph = GraphRoute(self._encoder, settings, lambda: table or self._make_table())
         self.host = HostRoute(self._encoder, settings, self._renderer, self._shared)
 

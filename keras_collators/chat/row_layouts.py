@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_collators.chat import complaints, message_formats
+from keras_collators.chat import complaints, message_formats, row_images
 from keras_collators.chat import spellings as names
 from keras_collators.chat.chat_arguments import ChatSettings
 from keras_collators.chat.conversation import ChatRow, Message, Refusal, name_of
 from keras_collators.chat.message_formats import Parsed, is_set, shown
 from keras_collators.chat.spellings import Spellings
-from keras_collators.keys import LABEL, LOSS_WEIGHTS
+from keras_collators.keys import IMAGES, LABEL, LOSS_WEIGHTS
 
 _OPENERS = ("system", "developer")
 _SPEAKERS = ("user", "assistant", *_OPENERS)
@@ -52,9 +52,16 @@ class RowReader:
         is_judged = self._is_judged()
         sides = self._pair() if is_pair else [self._chat(is_judged)]
         is_weighted = any(parsed.is_weighted for side, _ in sides for parsed in side)
-        conversations = tuple(_in_call_order(self._weighed(*side, is_pair)) for side in sides)
+        conversations = [self._weighed(*side, is_pair) for side in sides]
         self._refuse_unused(conversations)
-        return ChatRow(conversations, self._variables(), is_weighted and not is_pair)
+        conversations = row_images.attached(
+            conversations, self._row.get(IMAGES), self._spellings, self._settings.prepend_images
+        )
+        return ChatRow(
+            tuple(map(_in_call_order, conversations)),
+            self._variables(),
+            is_weighted and not is_pair,
+        )
 
     def _is_judged(self) -> bool:
         label = message_formats.plain(self._row.get(LABEL), notes=True)

@@ -6,7 +6,15 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from keras_collators.keys import LABEL, LOSS_WEIGHTS, MARGIN, REF_CHOSEN_LOGPS, REF_REJECTED_LOGPS
+from keras_collators.keys import (
+    IMAGE,
+    IMAGES,
+    LABEL,
+    LOSS_WEIGHTS,
+    MARGIN,
+    REF_CHOSEN_LOGPS,
+    REF_REJECTED_LOGPS,
+)
 
 DIALOGUES = ("messages", "conversations")
 PAIR = ("chosen", "rejected")
@@ -50,12 +58,16 @@ TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_PARTS = ("reasoning", "thinking")
 # The text of a part is under one of these.
 PART_TEXTS = ("text", "value", "thinking")
+IMAGE_PARTS = (IMAGE, "image_url", "input_image")
+# The image of a part is under one of these, unless it is in the row's column.
+PART_IMAGES = (IMAGE, "image_url", "url", "path")
+NO_PROCESSOR = "and this layer reads only text unless it has an `image_processor`"
 # Gemini's flag on a part whose text is reasoning.
 THOUGHT = "thought"
 # Beside its text, a part may have these, which don't change what it says.
 PLAIN_PART_FIELDS = (
     *("type", "id", "index", "cache_control", "annotations", "citations", "logprobs"),
-    *("signature", "thought_signature", "thoughtSignature"),
+    *("signature", "thought_signature", "thoughtSignature", "detail"),
 )
 # The content of these roles is a call, as JSON.
 CALL_ROLES = ("function_call", "tool_call")
@@ -117,6 +129,7 @@ class Spellings:
         known_roles: Ours, and the words that the template may take for one.
         users: The roles in which the user speaks.
         variables: The columns beside `VARIABLES` that the template reads as variables.
+        reads_images: Whether `images`, or `image`, is a column of ours.
         read_fields: The fields for which the template's source asks a message.
     """
 
@@ -127,13 +140,15 @@ class Spellings:
         kept: Collection[str],
         trained_roles: Collection[str],
         variables: Collection[str],
+        reads_images: bool,
     ) -> None:
-        self.columns, self.kept = dict(columns), kept
+        self.columns, self.kept, self.reads_images = dict(columns), kept, reads_images
+        self._aliases = _COLUMN_ALIASES | ({IMAGE: IMAGES} if reads_images else {})
         self._quoted = set(re.findall(r"""(?<=['"])\w+(?=['"])""", template))
         self.read_fields = _fields_read_by(template)
         own_variables = {*variables} - _NOTICED - {*FIELDS}
         self.variables = sorted(n for n in own_variables if not _SYSTEM_PROMPT.fullmatch(n))
-        self._noticed = _NOTICED.union(self.variables)
+        self._noticed = _NOTICED.union(self.variables, [IMAGES] * reads_images)
         self.roles = {role: role for role in (*ROLES, *CALL_ROLES)} | {
             alias: alias if alias in self._quoted and role not in self._quoted else role
             for alias, role in _ROLE_ALIASES.items()
@@ -154,7 +169,7 @@ class Spellings:
         """The columns that bear on the result, by our names."""
         return {
             name: _unwrapped(value, _WRAPPERS[name]) if name in _WRAPPERS else value
-            for name, value in self._renamed(row, _COLUMN_ALIASES, self._noticed).items()
+            for name, value in self._renamed(row, self._aliases, self._noticed).items()
             if name in self._noticed or self.is_said_column(name) or self.is_unread_column(name)
         }
 
@@ -249,8 +264,10 @@ def _unwrapped(column: Any, key: str) -> Any:
 
 def unread(name: str, others: Iterable[str]) -> str:
     """The error for a column or a field that is unread. The way out also covers the `others`."""
-    if re.search(_MEDIA, name.lower()):
-        cause = "and this layer reads only text"
+    if IMAGE in name.lower():
+        cause = f"{NO_PROCESSOR}, and then also the column `images`"
+    elif re.search(_MEDIA, name.lower()):
+        cause = "and this layer reads only text and images"
     else:
         cause = (
             "which may change its meaning, and which this layer doesn't read there: `train`, "

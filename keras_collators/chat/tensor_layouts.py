@@ -89,6 +89,9 @@ class TensorLayouts:
         lengths = tf.concat([self._count(side) for side in sides], 0)
         return concat(*sides, by_row=False), lengths
 
+    def batched(self, name: str) -> Any:
+        return self._batched(self.columns[name]) if name in self.columns else None
+
     def _is_judged(self) -> bool:
         label = self.columns.get(LABEL)
         if label is None or isinstance(label, Mapping):

@@ -1,0 +1,87 @@
+"""A batch's images as tensors, in the order of their markers. `row_images` has the same rules."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_collators.chat import complaints
+from keras_collators.chat.conversation import IMAGE_MARKER
+from keras_collators.chat.image_tokens import ChatImages
+from keras_collators.chat.message_vectors import MessageVectors, as_ragged, holds_anything
+from keras_collators.media import image_values
+from keras_collators.media.image_values import BYTES, PATH
+from keras_collators.ops import checks
+from keras_collators.tokenizers.text import indexing
+
+
+def attached(
+    messages: MessageVectors, lengths: tf.Tensor, rows: tf.Tensor, column: Any, prepends: bool
+) -> tuple[MessageVectors, ChatImages]:
+    """`lengths` are the conversations', a pair's rejected ones last. `column` has a batch axis."""
+    count = tf.size(lengths)
+    chat, row = indexing.repeat(tf.range(count), lengths), tf.range(count) % tf.maximum(rows, 1)
+    is_thought = tf.strings.regex_full_match(messages.thought, rf"\C*{IMAGE_MARKER}\C*")
+    _require(
+        indexing.scatter(chat, tf.cast(is_thought, tf.int32), count) == 0,
+        row,
+        complaints.IMAGE_IN_REASONING,
+    )
+
+    given = _from_column(column, rows).take(row)
+    coded = tf.strings.split(tf.strings.unsorted_segment_join(messages.images, chat, count))
+    files = tf.io.decode_base64(coded.values)
+    inline = ChatImages(files, tf.zeros_like(files), tf.cast(coded.row_splits, tf.int32))
+    agree = (given.counts == 0) | (inline.counts == 0) | (_digests(given) == _digests(inline))
+    _require(agree, row, complaints.IMAGES_TWICE)
+    images = ChatImages.joined([given, inline])
+    images = images.take(tf.range(count) + tf.where(given.counts > 0, 0, count))
+    _require(_digests(images) == tf.gather(_digests(images), row), row, complaints.IMAGES_OF_PAIR)
+    if not prepends:
+        return messages, images
+
+    is_marked = tf.strings.regex_full_match(messages.content, rf"\C*{IMAGE_MARKER}\C*")
+    is_bare = indexing.scatter(chat, tf.cast(is_marked, tf.int32), count) == 0
+    at = tf.range(tf.size(chat))
+    users = tf.math.unsorted_segment_min(at, tf.where(messages.role == "user", chat, -1), count)
+    owners = indexing.repeat(users, tf.where(is_bare & (users < tf.size(at)), images.counts, 0))
+    markers = tf.strings.unsorted_segment_join(
+        tf.fill(tf.shape(owners), IMAGE_MARKER), owners, tf.size(at)
+    )
+    return messages._replace(content=markers + messages.content), images
+
+
+def _from_column(column: Any, rows: tf.Tensor) -> ChatImages:
+    """One image or a list for each row, as bytes, data: URLs, or `bytes` and `path`."""
+    files, names = (
+        (column.get(BYTES), column.get(PATH)) if isinstance(column, Mapping) else (column, None)
+    )
+    if getattr(files, "dtype", None) != tf.string or files.shape.rank not in (1, 2):
+        # A column of nothing but gaps may have any type.
+        checks.require(
+            ~holds_anything(tf.zeros([0]) if column is None else column),
+            "ChatTokenizer: `images` takes the bytes of files, one or a list for each example. "
+            "Leave them undecoded, as kc.data.from_files and kc.data.from_datasets do.",
+        )
+        files, names = tf.fill([rows], ""), None
+    if getattr(names, "dtype", None) != tf.string:
+        names = tf.zeros_like(files)
+    files, names = (as_ragged(v[:, None] if v.shape.rank == 1 else v) for v in (files, names))
+    message = "ChatTokenizer got {} conversations and `images` for {}."
+    with tf.control_dependencies(
+        checks.require(files.nrows(tf.int32) == rows, message, rows, files.nrows())
+    ):
+        is_filled = (files.values != "") | (names.values != "")
+    at = indexing.positions(is_filled)
+    splits = tf.gather(indexing.splits_of(tf.cast(is_filled, tf.int32)), files.row_splits)
+    found = image_values.without_data_urls(tf.gather(files.values, at))
+    return ChatImages(found, tf.gather(names.values, at), splits)
+
+
+def _digests(images: ChatImages) -> tf.Tensor:
+    hashes = tf.as_string(tf.strings.to_hash_bucket_fast(images.files, 2**62))
+    return tf.strings.unsorted_segment_join(hashes, images.owners, tf.size(images.counts), " ")
+
+
+def _require(good: tf.Tensor, rows: tf.Tensor, problem: str) -> None:
+    checks.require_each(good, complaints.about("{}", problem), rows)

@@ -1,0 +1,108 @@
+"""A row's images as Python values, each given to the message that shows it.
+
+`image_vectors` keeps the same rules in the graph.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_collators.chat import complaints
+from keras_collators.chat.conversation import IMAGE_MARKER, Image, Message, Refusal
+from keras_collators.chat.spellings import NO_PROCESSOR, PART_IMAGES, Spellings
+from keras_collators.media import image_values
+from keras_collators.media.image_values import BYTES, PATH
+
+
+def of_part(part: dict[str, Any]) -> Image | int | None:
+    """Takes an image out of a part. Without one, the part may give its place in the column."""
+    given = [part.pop(key) for key in PART_IMAGES if key in part]
+    # OpenAI's `image_url` is an object.
+    given = [each.get("url", each) if isinstance(each, Mapping) else each for each in given]
+    if images := [_image(each) for each in given if not _is_blank(each)]:
+        if len({image.content for image in images}) > 1:
+            raise Refusal("has a part with several images. Give each a part of its own")
+        return images[0]
+    index = part.get("index")
+    return int(index) if isinstance(index, int | float | np.number) and index == index else None
+
+
+def attached(
+    conversations: Sequence[list[Message]], column: Any, spellings: Spellings, prepends: bool
+) -> list[list[Message]]:
+    """The conversations, whose messages then hold one `Image` for each of their markers."""
+    if not spellings.reads_images:
+        if any(message.images for messages in conversations for message in messages):
+            raise Refusal(f"it has an image part, {NO_PROCESSOR}")
+        return list(conversations)
+    is_many = isinstance(column, list | tuple)
+    is_many |= isinstance(column, np.ndarray) and column.ndim in (1, 4)
+    try:
+        images = [_image(each) for each in (column if is_many else [column]) if not _is_blank(each)]
+    except Refusal as refusal:
+        raise Refusal(f"`images` {refusal}") from None
+    sides = [_filled(messages, images, prepends) for messages in conversations]
+    if len({tuple(i.content for m in messages for i in m.images) for messages in sides}) > 1:
+        raise Refusal(complaints.IMAGES_OF_PAIR)
+    return sides
+
+
+def _filled(messages: list[Message], images: list[Image], prepends: bool) -> list[Message]:
+    if any(IMAGE_MARKER in message.reasoning for message in messages):
+        raise Refusal(complaints.IMAGE_IN_REASONING)
+    slots = [m.images or (None,) * (m.text or "").count(IMAGE_MARKER) for m in messages]
+    users = [at for at, message in enumerate(messages) if message.role == "user"]
+    if prepends and images and users and not any(slots):
+        messages, first = list(messages), messages[users[0]]
+        markers = IMAGE_MARKER * len(images)
+        skipped = tuple((a + len(markers), b + len(markers)) for a, b in first.skipped)
+        messages[users[0]] = first._replace(text=markers + (first.text or ""), skipped=skipped)
+        slots[users[0]] = (None,) * len(images)
+    shown = iter(_resolved([slot for own in slots for slot in own], images))
+    return [
+        message._replace(images=tuple(next(shown) for _ in own)) if own else message
+        for message, own in zip(messages, slots, strict=True)
+    ]
+
+
+def _resolved(slots: list[Image | int | None], column: list[Image]) -> list[Image]:
+    if inline := [slot for slot in slots if isinstance(slot, Image)]:
+        if column and [i.content for i in column] != [i.content for i in inline]:
+            raise Refusal(complaints.IMAGES_TWICE)
+        column = column or inline
+    places = [slot if isinstance(slot, int) else at for at, slot in enumerate(slots)]
+    if {*places} == {*range(len(column))}:
+        return [column[place] for place in places]
+    if len(slots) == len(column):
+        raise Refusal(
+            f"its image parts have the `index` {places}, which leaves one of its {len(column)} "
+            "images out. Number them from 0"
+        )
+    raise Refusal(complaints.IMAGE_COUNT.format(len(slots), len(column)))
+
+
+def _image(value: Any) -> Image:
+    name = value.get(PATH) if isinstance(value, Mapping) else getattr(value, "filename", "")
+    content = value.get(BYTES) or name if isinstance(value, Mapping) else value
+    if isinstance(content, bytes) and content.startswith(b"data:"):
+        content = content.decode(errors="replace")
+    if isinstance(content, str | os.PathLike) and not str(content).startswith("data:"):
+        raise Refusal(
+            f"has the image {str(content)!r:.120}, and this layer opens no path or web address. "
+            "Give the file's bytes, or let kc.data.prepare or kc.data.from_files read the rows"
+        )
+    try:
+        return Image(image_values.encoded(content), os.fsdecode(name or ""))
+    except (TypeError, ValueError) as error:
+        cause = str(error).removeprefix("ImageProcessor: ").removesuffix(".")
+        raise Refusal(f"has a bad image: {cause}") from None
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(_is_blank, value.values()))
+    if isinstance(value, str | bytes):
+        return not value
+    return value is None or (isinstance(value, float) and value != value)

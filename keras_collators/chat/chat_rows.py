@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_collators import keys
-from keras_collators.chat import chat_arguments, complaints, python_input
+from keras_collators.chat import chat_arguments, complaints, python_input, row_images
 from keras_collators.chat import spellings as names
 from keras_collators.chat.conversation import ChatRow
 from keras_collators.chat.host_route import RenderedRows
@@ -56,7 +56,7 @@ class ChatRowEncoder:
         self._arguments = arguments | changes
         if not changes:
             self._routes = routes
-        plain = dict(self._arguments)
+        plain, self.reads_images = dict(self._arguments), bool(routes.images)
         if processor := plain.pop("image_processor"):
             plain["image_processor"] = processor.get_config() | {"name": "image_processor"}
         else:
@@ -89,10 +89,16 @@ class ChatRowEncoder:
         is_known = column in spellings.kept or bool(spellings.of_row({column: True}))
         return is_known and (self._listed is None or column.lower() in self._listed)
 
-    def image_columns(self, columns: Iterable[str]) -> list[str] | None:
-        if not (spellings := self._routes.spellings).reads_images:
-            return None
-        return [name for name in columns if keys.IMAGES in spellings.of_row({name: True})]
+    def image_columns(self, columns: Iterable[str]) -> list[str]:
+        of_row = self._routes.spellings.of_row
+        return sorted(name for name in columns if keys.IMAGES in of_row({name: True}))
+
+    def inlined(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        columns = self.image_columns(map(str, row))
+        return {
+            name: row_images.inlined(value, name in columns) if self.reads(str(name)) else None
+            for name, value in row.items()
+        }
 
     def keeps(self, column: str) -> bool:
         spellings = self._routes.spellings

@@ -3,6 +3,7 @@
 `image_vectors` keeps the same rules in the graph.
 """
 
+import base64
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -37,16 +38,37 @@ def attached(
         if any(message.images for messages in conversations for message in messages):
             raise Refusal(f"it has an image part, {NO_PROCESSOR}")
         return list(conversations)
-    is_many = isinstance(column, list | tuple)
-    is_many |= isinstance(column, np.ndarray) and column.ndim in (1, 4)
+    given = column if _is_many(column) else [column]
     try:
-        images = [_image(each) for each in (column if is_many else [column]) if not _is_blank(each)]
+        images = [_image(each) for each in given if not _is_blank(each)]
     except Refusal as refusal:
         raise Refusal(f"`images` {refusal}") from None
     sides = [_filled(messages, images, prepends) for messages in conversations]
     if len({tuple(i.content for m in messages for i in m.images) for messages in sides}) > 1:
         raise Refusal(complaints.IMAGES_OF_PAIR)
     return sides
+
+
+def inlined(value: Any, is_image: bool) -> Any:
+    """A column's value as JSON can hold it. `is_image` says that it is one, or a list of them."""
+    if is_image and image_values.is_struct(value):
+        return inlined(value[BYTES], True) if value.get(BYTES) else value
+    if isinstance(value, Mapping):
+        is_part = "type" in value or value.keys() <= {*PART_IMAGES}
+        return {key: inlined(own, is_part and key in PART_IMAGES) for key, own in value.items()}
+    if _is_many(value):
+        return [inlined(item, is_image) for item in value]
+    if not is_image or isinstance(value, str | float | None):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return f"data:;base64,{base64.b64encode(image_values.encoded(value)).decode()}"
+
+
+def _is_many(value: Any) -> bool:
+    """An array of pixels is one image."""
+    is_array = isinstance(value, np.ndarray) and value.ndim in (1, 4)
+    return is_array or isinstance(value, list | tuple)
 
 
 def _filled(messages: list[Message], images: list[Image], prepends: bool) -> list[Message]:

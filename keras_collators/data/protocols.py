@@ -1,6 +1,6 @@
 """What the dataset functions need of a layer."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from keras_collators.features.roles import Declarations
@@ -58,6 +58,19 @@ class RowEncoder(Protocol):
         self, rows: Sequence[Any], kept: Collection[str]
     ) -> tuple[dict[str, Any], Any, dict[int, str]]:
         """For rows of one layout: the features, each example's row, and the causes of failures."""
+
+
+@runtime_checkable
+class ImageEncoder(RowEncoder, Protocol):
+    """If it `reads_images`, its rows must hold their images, and not only name them."""
+
+    reads_images: bool
+
+    def image_columns(self, columns: Iterable[str]) -> list[str]:
+        """Those of the data's columns that hold a row's images."""
+
+    def inlined(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """The row with a data: URL for each image that is a Python object."""
 
 
 @runtime_checkable

@@ -2,6 +2,8 @@
 
 Parts of one length can stand in for each other. So the plan is made from the count of each length,
 and says only which lengths a row holds. Which part takes which place is drawn anew in each epoch.
+With images, parts stand in for each other if they also have equally many, and the plan has to read
+each example's count.
 """
 
 import bisect
@@ -13,8 +15,9 @@ import tensorflow as tf
 
 from keras_collators.data.store import shuffling
 from keras_collators.data.store.arrays import HeldArray, bounds_of, owners, run_of, spans
-from keras_collators.data.store.plans import RowPieces, TargetRuns, kept_lengths
+from keras_collators.data.store.plans import RowPieces, StoredImages, TargetRuns, kept_lengths
 from keras_collators.data.store.views import StoreView
+from keras_collators.ops.splitting import question_too_long
 
 
 class _Placed(NamedTuple):
@@ -31,26 +34,35 @@ _Rows = tuple[int, int, _Placed | None]
 
 
 class BestFitPlan:
-    def __init__(self, view: StoreView, capacity: int, overlong: str) -> None:
+    def __init__(self, view: StoreView, capacity: int, overlong: str, max_images: int | None) -> None:
         self._view, self._capacity = view, capacity
         groups = np.concatenate(list(_groups(view, capacity, overlong)))
         groups = groups[(groups[:, 0] > 0) & (groups[:, 1] > 0)]
-        groups = groups[np.argsort(groups[:, 0], kind="stable")]
+        kinds = groups[:, 0] << 32 | groups[:, 6]
+        order = np.argsort(kinds, kind="stable")
+        groups, firsts = groups[order], np.unique(kinds[order], return_index=True)[1]
         before = bounds_of(groups[:, 1])
-        lengths, firsts = np.unique(groups[:, 0], return_index=True)
+        lengths, images = groups[firsts, 0], groups[firsts, 6]
         bounds = np.append(before[firsts], before[-1])
         counts = np.diff(bounds)
-        patterns = sorted(_best_fit(lengths.tolist(), counts.tolist(), capacity))
+        if max_images and images.max(initial=0) > max_images:
+            raise ValueError(
+                f"packed has max_images={max_images}, and a document has {images.max()} images in "
+                "one row. Raise it."
+            )
+        sizes = np.stack([lengths, images * bool(max_images), counts], 1).tolist()
+        patterns = sorted(_best_fit(sizes, capacity, max_images or 0))
         held = [list(_unwound(placed))[::-1] for _, _, placed in patterns]
         size, each, base = np.array([p for own in held for p in own], np.int64).reshape(-1, 3).T
 
         self.num_rows = patterns[-1][1] if patterns else 0
         self.num_tokens = int(lengths @ counts)
+        self.most_images = max((sum(int(images[p[0]]) * p[1] for p in own) for own in held), default=0)
         self._first_rows = HeldArray(np.array([first for first, _, _ in patterns], np.int64))
         self._held_bounds = HeldArray(bounds_of(np.array(list(map(len, held)), np.int64)))
         self._held = HeldArray(np.stack([each, base, bounds[size], counts[size]], 1))
         self._before = HeldArray(before[:-1])
-        self._groups = HeldArray(np.column_stack([before[:-1], groups[:, 0], groups[:, 2:]]))
+        self._groups = HeldArray(np.column_stack([before[:-1], groups[:, 0], groups[:, 2:6]]))
 
     def pieces(self, rows: tf.Tensor, keys: tf.Tensor | None) -> RowPieces:
         pattern = run_of(self._first_rows.tensor(), rows)
@@ -75,72 +87,111 @@ class BestFitPlan:
         return RowPieces(row, example, source + within % parts * self._capacity, length, context)
 
 
+def _table(*columns: np.ndarray | int) -> np.ndarray:
+    return np.stack(np.broadcast_arrays(*columns), 1).astype(np.int64)
+
+
 def _groups(view: StoreView, capacity: int, overlong: str) -> Iterator[np.ndarray]:
     """Rows for the parts that are cut alike from documents of one length.
 
     The columns are the parts' length and count, the first document's rank by length, the parts of
-    each document, the first one's offset in it, and its context.
+    each document, the first one's offset in it, its context, and its images.
     """
-
-    def table(*columns: np.ndarray | int) -> np.ndarray:
-        return np.stack(np.broadcast_arrays(*columns), 1).astype(np.int64)
-
+    if view.contents.image_spans:
+        yield from _groups_with_images(view, capacity, overlong)
+        return
     lengths, counts = kept_lengths(view.lengths[:, 0], capacity, overlong), view.lengths[:, 1]
     ranks = bounds_of(counts)
     plain = len(lengths)
     if view.contents.runs is not None and overlong == "split":
         plain = int(lengths.searchsorted(capacity, "right"))
-        # These parts follow the targets, so each is a group of its own.
-        rank = np.arange(ranks[plain], ranks[-1])
-        examples, targets = view.ranked_on_host(rank), TargetRuns(view.contents, capacity)
-        begin, end = (view.contents.offsets.host[examples + step] for step in (0, 1))
-        start, context, prompted = begin, begin * 0, targets.have_prompts(begin, end)
-        while len(rank):
-            cut = np.minimum(start + capacity, end)
-            useful = ~prompted | (targets.next_target(start + context) < cut)
-            yield table(cut - start, 1, rank, 1, start - begin, context)[useful]
-            start, context = targets.resume(cut, begin, end, prompted)
-            state = rank, begin, end, start, context, prompted
-            rank, begin, end, start, context, prompted = (own[start < end] for own in state)
+        yield from _overlapping(view, np.arange(ranks[plain], ranks[-1]), capacity, None)
     (whole, rest), counts, ranks = (
         np.divmod(lengths[:plain], capacity),
         counts[:plain],
         ranks[:plain],
     )
-    yield table(capacity, counts * whole, ranks, whole, 0, 0)
-    yield table(rest, counts, ranks, 1, whole * capacity, 0)
+    yield _table(capacity, counts * whole, ranks, whole, 0, 0, 0)
+    yield _table(rest, counts, ranks, 1, whole * capacity, 0, 0)
 
 
-def _best_fit(lengths: list[int], counts: list[int], capacity: int) -> Iterator[_Rows]:
-    """Puts each part, longest first, into the fullest row with room, many rows at a time."""
-    rooms: list[int] = []
-    with_room: dict[int, list[_Rows]] = {}
+def _groups_with_images(view: StoreView, capacity: int, overlong: str) -> Iterator[np.ndarray]:
+    images = StoredImages(view.contents, TargetRuns(view.contents, capacity), capacity)
+    ranks = np.arange(view.in_order.count)
+    begin, end = _bounds(view, ranks)
+    is_long = end - begin > capacity
+    if overlong == "split":
+        if (longest := images.longest_question(begin[is_long], end[is_long])) > capacity:
+            raise ValueError(question_too_long("packed", capacity).format(longest))
+        yield from _overlapping(view, ranks[is_long], capacity, images)
+    end = np.where(is_long, images.before(begin + capacity * (overlong == "truncate")), end)
+    lengths, counts = end - begin, images.count(begin, end)
+    firsts = np.flatnonzero(np.diff(lengths, prepend=-1) | np.diff(counts, prepend=-1))
+    yield _table(lengths[firsts], np.diff(firsts, append=len(ranks)), firsts, 1, 0, 0, counts[firsts])
+
+
+def _bounds(view: StoreView, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    examples = view.ranked_on_host(ranks)
+    return view.contents.offsets.host[examples], view.contents.offsets.host[examples + 1]
+
+
+def _overlapping(
+    view: StoreView, rank: np.ndarray, capacity: int, images: StoredImages | None
+) -> Iterator[np.ndarray]:
+    """These parts follow the targets, so each is a group of its own."""
+    (begin, end), targets = _bounds(view, rank), TargetRuns(view.contents, capacity)
+    start, context, prompted = begin, begin * 0, targets.have_prompts(begin, end)
+    while len(rank):
+        cut = np.minimum(start + capacity, end)
+        cut = images.before(cut) if images else cut
+        useful = ~prompted | (targets.next_target(start + context) < cut)
+        count = images.count(start, cut) if images else 0
+        yield _table(cut - start, 1, rank, 1, start - begin, context, count)[useful]
+        start, context = targets.resume(cut, begin, end, prompted)
+        start, context = images.resume(start, context, begin) if images else (start, context)
+        state = rank, begin, end, start, context, prompted
+        rank, begin, end, start, context, prompted = (own[start < end] for own in state)
+
+
+def _best_fit(sizes: list[list[int]], capacity: int, slots: int) -> Iterator[_Rows]:
+    """Puts each part, longest first, into the fullest row with room, many rows at a time.
+
+    `sizes` has a length, the slots for images that it needs, and its count.
+    """
+    # By the number of free slots, the amounts of room that some rows have.
+    rooms: dict[int, list[int]] = {}
+    with_room: dict[tuple[int, int], list[_Rows]] = {}
     num_rows = 0
 
-    def keep(room: int, rows: _Rows) -> None:
-        if room not in with_room:
-            bisect.insort(rooms, room)
-        with_room.setdefault(room, []).append(rows)
+    def keep(room: int, free: int, rows: _Rows) -> None:
+        if (room, free) not in with_room:
+            bisect.insort(rooms.setdefault(free, []), room)
+        with_room.setdefault((room, free), []).append(rows)
 
-    for size in reversed(range(len(lengths))):
-        length, left = lengths[size], counts[size]
+    def fitting(length: int, need: int) -> Iterator[tuple[int, int, int]]:
+        for free, own in rooms.items():
+            if free >= need and (at := bisect.bisect_left(own, length)) < len(own):
+                yield own[at], free, at
+
+    for size in reversed(range(len(sizes))):
+        length, need, count = sizes[size]
+        left = count
         while left:
-            at = bisect.bisect_left(rooms, length)
-            room = rooms[at] if at < len(rooms) else capacity
+            room, free, at = min(fitting(length, need), default=(capacity, slots, -1))
             # A row stays the fullest one with room until no more of these parts fit.
-            each = min(room // length, left)
-            if at < len(rooms):
-                first, stop, earlier = with_room[room].pop()
-                if not with_room[room]:
-                    del with_room[room], rooms[at]
+            each = min(room // length, free // need if need else left, left)
+            if at >= 0:
+                first, stop, earlier = with_room[room, free].pop()
+                if not with_room[room, free]:
+                    del with_room[room, free], rooms[free][at]
             else:
                 first, stop, earlier = num_rows, num_rows + left // each, None
                 num_rows = stop
             end = min(stop, first + left // each)
-            placed = _Placed(earlier, size, each, counts[size] - left - first * each)
-            keep(room - each * length, (first, end, placed))
+            placed = _Placed(earlier, size, each, count - left - first * each)
+            keep(room - each * length, free - each * need, (first, end, placed))
             if end < stop:
-                keep(room, (end, stop, earlier))
+                keep(room, free, (end, stop, earlier))
             left -= (end - first) * each
     return (rows for own in with_room.values() for rows in own)
 

@@ -85,6 +85,7 @@ class Blend:
         steps: int | None = None,
         strategy: str = "best_fit",
         overlong: str = "split",
+        max_images: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
         repeat: bool = False,
@@ -103,8 +104,10 @@ class Blend:
             raise ValueError("packed: `steps` ends a blend, and repeat=True says that none does.")
         run = RunSteps("packed", shuffle, seed, repeat, start_step, num_shards, shard_index)
         shard = run.shard_of(global_batch_size)
-        sources, order = self._plan(max_length, global_batch_size, strategy, overlong)
+        sources, order = self._plan(max_length, global_batch_size, strategy, overlong, max_images)
         length = MAX_STEPS if repeat else self._length(sources, order, global_batch_size, steps)
+
+        slots = max(source.slots for source in sources)
 
         def read(numbers: tf.Tensor, run_keys: tf.Tensor | None) -> dict[str, tf.Tensor]:
             rows, row_keys = rows_of_steps(numbers, run_keys, global_batch_size, shard)
@@ -117,17 +120,16 @@ class Blend:
                 own_keys = (
                     shuffling.subkeys(tf.gather(row_keys, where), epochs) if shuffle else None
                 )
-                batches.append(source.read(own % count, own_keys))
+                batches.append(_with_slots(source.read(own % count, own_keys), slots))
                 wheres.append(tf.cast(where, tf.int32))
-            shape = [rows.shape[0], max_length]
             return {
-                name: tf.reshape(tf.dynamic_stitch(wheres, own), shape)
+                name: tf.reshape(tf.dynamic_stitch(wheres, own), [rows.shape[0], own[0].shape[1]])
                 for name, own in _common_features(batches).items()
             }
 
         contents = [store.view.contents for store in self.stores]
         return Noted(
-            run.dense_dataset(contents, length, read, len(shard) * max_length),
+            run.dense_dataset(contents, length, read, len(shard) * max(s.cells for s in sources)),
             "blend",
             data=[store.fingerprint for store in self.stores],
             weights=self.weights,
@@ -137,6 +139,7 @@ class Blend:
             overlong=overlong,
             shuffle=shuffle,
             seed=seed,
+            **({"max_images": max_images} if max_images else {}),
         )
 
     def epochs(
@@ -147,10 +150,11 @@ class Blend:
         steps: int | None = None,
         strategy: str = "best_fit",
         overlong: str = "split",
+        max_images: int | None = None,
     ) -> list[float]:
         """How many times `packed` reads each store, with these arguments."""
         Arguments("epochs").integer("global_batch_size", global_batch_size)
-        sources, order = self._plan(max_length, global_batch_size, strategy, overlong)
+        sources, order = self._plan(max_length, global_batch_size, strategy, overlong, max_images)
         turns = order.turns(
             self._length(sources, order, global_batch_size, steps) * global_batch_size
         )
@@ -168,10 +172,10 @@ class Blend:
         return [number / sum(numbers) for number in numbers]
 
     def _plan(
-        self, max_length: int, rows: int, strategy: str, overlong: str
+        self, max_length: int, rows: int, strategy: str, overlong: str, max_images: int | None
     ) -> tuple[list[PackedRows], Interleaving]:
         sources = [
-            PackedRows(s.view, s.features, max_length, strategy, overlong) for s in self.stores
+            PackedRows(s.view, s.features, max_length, strategy, overlong, max_images) for s in self.stores
         ]
         # A store whose rows are less full needs more of them for its share of the tokens.
         rows_a_token = np.array([s.plan.num_rows / s.plan.num_tokens for s in sources])
@@ -198,6 +202,14 @@ def _largest_sampled_id(store: TokenStore) -> int:
     return max((int(ids.max(initial=0)) for ids in examples), default=0)
 
 
+def _with_slots(batch: dict[str, tf.Tensor], slots: int) -> dict[str, tf.Tensor]:
+    """Gives each row as many slots for images as the other stores' rows have."""
+    if not slots:
+        return batch
+    images = batch.get(keys.IMAGES, tf.zeros_like(batch[keys.INPUT_IDS], tf.string)[:, :0])
+    return batch | {keys.IMAGES: tf.pad(images, [[0, 0], [0, slots - images.shape[1]]], constant_values="")}
+
+
 def _common_features(batches: list[dict[str, tf.Tensor]]) -> dict[str, list[tf.Tensor]]:
     """Each feature of every store. Plain text has a mask and weights of 1, and 0 for the rest."""
     found = {}
@@ -213,6 +225,6 @@ def _common_features(batches: list[dict[str, tf.Tensor]]) -> dict[str, list[tf.T
 def _stand_in(batch: dict[str, tf.Tensor], name: str) -> tf.Tensor:
     if name in (keys.COMPLETION_MASK, keys.LOSS_WEIGHTS, *batch):
         return batch.get(keys.COMPLETION_MASK, batch[keys.ATTENTION_MASK])
-    if name in (keys.TOKEN_TYPE_IDS, keys.SPECIAL_TOKENS_MASK):
+    if name in (keys.TOKEN_TYPE_IDS, keys.SPECIAL_TOKENS_MASK, keys.VISION_MASK):
         return tf.zeros_like(batch[keys.ATTENTION_MASK])
     raise ValueError(f"blend: only some stores have {name!r}. Blend store.without({name!r}).")

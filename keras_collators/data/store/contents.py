@@ -15,12 +15,13 @@ from keras_collators.data.hashing import mixed
 from keras_collators.data.store import manifest, megatron
 from keras_collators.data.store.arrays import HeldArray, MappedArray
 from keras_collators.data.store.stored_features import StoredFeature
-from keras_collators.keys import INPUT_IDS
+from keras_collators.keys import IMAGES, INPUT_IDS, PROMPT_VISION_MASK, VISION_MASK
 from keras_collators.ops import checks
 
 # The files that a store has beside its features.
 HASHES, TARGETS, RUNS = "index.hashes", "index.targets", "index.runs"
 BY_LENGTH, LENGTHS = "index.by_length", "index.lengths"
+IMAGE_STARTS, IMAGE_ENDS = "index.image_starts", "index.image_ends"
 _HASHED_TOKENS = 16
 
 
@@ -32,6 +33,8 @@ class Contents(abc.ABC):
         ids: The features that hold ids.
         aligned: The features that have a value for each of the `input_ids`.
         runs: The start and end of each run of targets in the flat ids. None for plain text.
+        image_spans: Where each image's tokens start and end in the flat ids, with the two that open
+            and close it. None unless there is a `vision_mask`.
         identity: Changes if the files do.
     """
 
@@ -42,7 +45,14 @@ class Contents(abc.ABC):
     ids: list[str]
     aligned: list[str]
     runs: np.ndarray | None = None
+    image_spans: tuple[HeldArray, HeldArray] | None = None
     identity: int
+
+    @property
+    def has_images(self) -> bool:
+        """A column that was only kept may also be named `images`."""
+        masks = self.features.keys() & {VISION_MASK, PROMPT_VISION_MASK}
+        return IMAGES in self.features and bool(masks)
 
     @property
     def offsets(self) -> HeldArray:
@@ -96,6 +106,10 @@ class PreparedFolder(Contents):
             )
             for name, own in self._manifest["features"].items()
         }
+        if self.has_images:
+            self.features[IMAGES] = self.features[IMAGES]._replace(is_text=False)
+        if IMAGE_STARTS in files:
+            self.image_spans = files[IMAGE_STARTS], files[IMAGE_ENDS]
         self.runs = files[RUNS].host if RUNS in files else None
         path = folder / manifest.CHECKSUMS
         self._checksums = MappedArray(str(path), "uint32", (path.stat().st_size // 4,))

@@ -1,6 +1,6 @@
 """Copies the pieces that a plan names into rows, with the features that `pack` gives."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import tensorflow as tf
 
@@ -15,23 +15,26 @@ from keras_collators.data.store.wrap_plan import WrapPlan
 from keras_collators.features import table
 from keras_collators.ops import labels, prompts
 
-_PLANS: dict[str, Callable[[StoreView, int, str], Plan]] = {
-    "best_fit": BestFitPlan,
-    "wrap": WrapPlan,
-}
+# Against the cells that are read at once, an image counts as this many.
+_CELLS_OF_AN_IMAGE = 2**14
 
 
 class PackedRows:
-    """One store's rows of `max_length` tokens."""
+    """One store's rows of `max_length` tokens.
+
+    Attributes:
+        slots: The images that a row has room for. 0 if the store has none.
+        cells: A measure of a row's size.
+    """
 
     def __init__(
-        self, view: StoreView, names: Collection[str], max_length: int, strategy: str, overlong: str
+        self, view: StoreView, names: Collection[str], max_length: int, strategy: str, overlong: str, max_images: int | None,
     ) -> None:
         check, self._contents = Arguments("packed"), view.contents
         self._width = check.integer("max_length", max_length)
-        check.choice("strategy", strategy, list(_PLANS))
+        check.choice("strategy", strategy, ("best_fit", "wrap"))
         check.choice("overlong", overlong, ("split", "truncate", "drop", "error"))
-        self._names = sorted(names)
+        self._names = sorted({*names} - ({keys.IMAGES} if self._contents.image_spans else set()))
         self._refuse_unpackable()
         longest = view.lengths[:, 0].max(initial=0)
         if overlong == "error" and longest > max_length:
@@ -39,7 +42,20 @@ class PackedRows:
                 f"packed has max_length={max_length}, and a document has {longest} tokens. Raise "
                 'it, or set `overlong` to "split", "truncate" or "drop".'
             )
-        self.plan: Plan = _PLANS[strategy](view, self._width, overlong)
+        self.plan: Plan
+        self.slots, max_images = 0, check.optional("max_images", max_images)
+        if strategy == "best_fit":
+            self.plan = plan = BestFitPlan(view, self._width, overlong, max_images)
+            if self._contents.image_spans:
+                self.slots = max_images or max(plan.most_images, 1)
+        elif self._contents.image_spans:
+            raise ValueError(
+                'packed: strategy="wrap" cuts at the end of each row, which may be inside an '
+                'image. Use "best_fit".'
+            )
+        else:
+            self.plan = WrapPlan(view, self._width, overlong)
+        self.cells = self._width + self.slots * _CELLS_OF_AN_IMAGE
         if not self.plan.num_rows:
             raise ValueError(
                 f"packed: with max_length={max_length} and overlong={overlong!r}, no token of "
@@ -112,7 +128,19 @@ class PackedRows:
             keys.DOCUMENT_IDS: numbers,
             keys.POSITION_IDS: positions,
         }
-        return batch | marks
+        return batch | marks | ({keys.IMAGES: self._images(pieces, height)} if self.slots else {})
+
+    def _images(self, pieces: RowPieces, height: int | tf.Tensor) -> tf.Tensor:
+        """`[rows, slots]` files. A free slot has an empty string."""
+        assert self._contents.image_spans is not None
+        starts, stored = self._contents.image_spans[0].tensor(), self._contents.features[keys.IMAGES]
+        edges = pieces.source, pieces.source + pieces.length
+        numbers = spans(*(run_of(starts, edge - 1) + 1 for edge in edges))
+        row = tf.gather(pieces.row, owners(numbers))
+        slot = tf.range(tf.size(row, tf.int64)) - run_of(row, row - 1) - 1
+        files = stored._replace(offsets=stored.offsets[1:]).take(numbers.values)
+        found = tf.strings.unsorted_segment_join(files, row * self.slots + slot, height * self.slots)
+        return tf.reshape(found, [height, self.slots])
 
     def _refuse_unpackable(self) -> None:
         if keys.INPUT_IDS not in self._contents.aligned:

@@ -59,6 +59,11 @@ class TargetRuns:
         """The first target from each place on, in whichever document."""
         return np.maximum(self._starts[self._ends.searchsorted(places, "right")], places)
 
+    def after_last_target(self, places: np.ndarray) -> np.ndarray:
+        """The place after the last target before each, in whichever document, or else 0."""
+        run = self._starts.searchsorted(places) - 1
+        return np.where(run < 0, 0, np.minimum(self._ends[run], places))
+
     def have_prompts(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Whether a token of the document is no target, other than a BOS that opens it."""
         starts = starts + (self._ids.take(starts, mode="clip") == self._bos_id)
@@ -72,3 +77,43 @@ class TargetRuns:
         first = cuts + prompted * (np.minimum(self.next_target(cuts), ends) - cuts)
         repeated = (prompted & (first < ends)) * np.minimum(first - starts, self._context)
         return first - repeated, repeated
+
+
+class StoredImages:
+    """`ops.image_spans.ImageSpans` for a whole store, with the rules of `ops.splitting`."""
+
+    def __init__(self, contents: Contents, targets: TargetRuns, capacity: int) -> None:
+        assert contents.image_spans is not None
+        beyond = len(contents.features[INPUT_IDS].values) + 1
+        self._starts, self._ends = (np.append(own.host, beyond) for own in contents.image_spans)
+        self._targets, self._capacity = targets, capacity
+
+    def count(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        return self._starts.searchsorted(ends) - self._starts.searchsorted(starts)
+
+    def before(self, cuts: np.ndarray) -> np.ndarray:
+        """Each cut, or the start of the image that it would part."""
+        return np.minimum(cuts, self._starts[self._ends.searchsorted(cuts, "right")])
+
+    def after(self, cuts: np.ndarray) -> np.ndarray:
+        image = self._ends.searchsorted(cuts, "right")
+        return np.where(self._starts[image] < cuts, self._ends[image], cuts)
+
+    def resume(
+        self, starts: np.ndarray, contexts: np.ndarray, begins: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Moves each part's start off an image, and before the images that its first target is on."""
+        first = starts + contexts
+        since = np.maximum(self._targets.after_last_target(first), begins)
+        wanted = np.minimum(self.after(starts), self._starts[self._starts.searchsorted(since)])
+        moved = np.clip(wanted, self.after(first + 1 - self._capacity), first)
+        moved = np.where(contexts > 0, moved, starts)
+        return moved, first - moved
+
+    def longest_question(self, begins: np.ndarray, ends: np.ndarray) -> int:
+        """In these documents, the most tokens from an image to the first target after it."""
+        counts = self.count(begins, ends)
+        firsts = self._starts.searchsorted(begins) - (np.cumsum(counts) - counts)
+        starts = self._starts[np.repeat(firsts, counts) + np.arange(counts.sum())]
+        targets = self._targets.next_target(starts)
+        return int((targets + 1 - starts)[targets < np.repeat(ends, counts)].max(initial=0))

@@ -16,7 +16,6 @@ import tensorflow as tf
 from keras_collators.data.store.arrays import HeldArray, spans
 
 STRING = "string"
-_BYTES = np.array([bytes([byte]) for byte in range(256)], object)
 
 
 class FlatFeature(NamedTuple):
@@ -46,11 +45,12 @@ class FlatFeature(NamedTuple):
 
 
 class StoredFeature(NamedTuple):
-    """One feature of a store, as `FlatFeature` describes it."""
+    """One feature of a store, as `FlatFeature` describes it. `is_text` is false for files."""
 
     values: HeldArray
     offsets: Sequence[HeldArray]
     dtype: str
+    is_text: bool = True
 
     def take(self, examples: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
         """A batch of these examples, in a graph."""
@@ -61,9 +61,7 @@ class StoredFeature(NamedTuple):
             indices, splits = lists.values, [*splits, lists.row_splits]
         values = self.values.take(indices)
         if self.dtype == STRING:
-            letters = tf.gather(tf.constant(_BYTES, tf.string), tf.cast(values, tf.int32))
-            texts = tf.RaggedTensor.from_row_splits(letters, splits.pop(), validate=False)
-            values = tf.strings.reduce_join(texts, axis=1)
+            values = _strings(values, splits.pop())
         values = tf.cast(values, self.dtype)
         return tf.RaggedTensor.from_nested_row_splits(values, splits, validate=False)
 
@@ -75,4 +73,13 @@ class StoredFeature(NamedTuple):
         if depth + 1 < len(self.offsets):
             return [self.item(inner, depth + 1) for inner in range(start, end)]
         values = self.values.host[start:end]
-        return values.tobytes().decode() if self.dtype == STRING else values.astype(self.dtype)
+        if self.dtype != STRING:
+            return values.astype(self.dtype)
+        return values.tobytes().decode() if self.is_text else values.tobytes()
+
+
+def _strings(letters: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
+    """No op makes a string of bytes, but a serialized tensor ends in them."""
+    whole = tf.io.serialize_tensor(letters)
+    starts = bounds[:-1] + (tf.cast(tf.strings.length(whole), tf.int64) - bounds[-1])
+    return tf.reshape(tf.strings.substr(whole[None], starts, bounds[1:] - bounds[:-1]), [-1])

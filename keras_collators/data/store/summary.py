@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from keras_collators.data.store.views import StoreView
+from keras_collators.keys import IMAGES
 
 _SOURCES_SHOWN = 3
 
@@ -20,6 +21,10 @@ def report(view: StoreView, features: Sequence[str], tokens: int, targets: int) 
         "Lengths": _lengths(view) + "; an example's texts together" * (len(view.contents.ids) > 1),
         "Features": ", ".join(features),
     }
+    if view.contents.has_images:
+        bounds = view.contents.features[IMAGES].offsets[0].host
+        counts = view.each(lambda part: np.diff(bounds[part.start : part.stop + 1]))
+        lines["Images"] = f"{sum(int(own.sum()) for own in counts):,}"
     if facts:
         names = [source["name"] for source in facts["sources"]]
         more = len(names) - _SOURCES_SHOWN

@@ -117,6 +117,8 @@ class TokenStore:
         """The same examples without some columns that were kept, such as `label`."""
         contents = self.view.contents
         fixed = {*contents.ids, keys.COMPLETION_MASK, *{keys.LOSS_WEIGHTS} & {*contents.aligned}}
+        if contents.has_images:
+            fixed |= {keys.IMAGES, keys.VISION_MASK, keys.PROMPT_VISION_MASK}
         spare = [name for name in self.features if name not in fixed]
         if unknown := [name for name in names if name not in spare]:
             raise ValueError(f"without: this store can do without {spare}, and not {unknown}.")
@@ -133,6 +135,7 @@ class TokenStore:
         *,
         strategy: str = "best_fit",
         overlong: str = "split",
+        max_images: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
         repeat: bool | int = False,
@@ -147,6 +150,8 @@ class TokenStore:
             global_batch_size: The rows of a step, over all shards. Empty rows fill an epoch's last.
             strategy, overlong: As in `PackingCollator`, over the whole store at once. "wrap" plans
                 a store of chats in Python, at about 25 µs a row.
+            max_images: The most images that best fit puts in a row, and the slots that each row
+                has in `images`. By default best fit has no cap, and its fullest row sets the slots.
             shuffle: Draws each epoch's rows from the whole store, in a new order.
             seed: With the store and the other arguments, it decides every step.
             repeat: A number of epochs, or True for no end.
@@ -159,14 +164,15 @@ class TokenStore:
         """
         run = RunSteps("packed", shuffle, seed, repeat, start_step, num_shards, shard_index)
         shard = run.shard_of(global_batch_size)
-        rows = PackedRows(self.view, self.features, max_length, strategy, overlong)
+        rows = PackedRows(self.view, self.features, max_length, strategy, overlong, max_images)
 
         def read(steps: tf.Tensor, epoch_keys: tf.Tensor | None) -> dict[str, tf.Tensor]:
             return rows.read(*rows_of_steps(steps, epoch_keys, global_batch_size, shard))
 
         per_epoch = -(-rows.plan.num_rows // global_batch_size)
-        batches = run.dense_dataset([self.view.contents], per_epoch, read, len(shard) * max_length)
+        batches = run.dense_dataset([self.view.contents], per_epoch, read, len(shard) * rows.cells)
         sizes = {"max_length": max_length, "global_batch_size": global_batch_size}
+        sizes |= {"max_images": max_images} if max_images else {}
         is_one_epoch = repeat is not True and (repeat or 1, start_step, num_shards) == (1, 0, 1)
         source = self if is_one_epoch else None
         return self._noted(batches, run, source, **sizes, strategy=strategy, overlong=overlong)

@@ -19,7 +19,10 @@ Chunk = tuple[Mapping[str, FlatFeature], np.ndarray]
 
 _PAIR_IDS = (keys.PROMPT_IDS, keys.CHOSEN_IDS, keys.REJECTED_IDS)
 _PAIR_MASKS = (keys.CHOSEN_ASSISTANT_MASKS, keys.REJECTED_ASSISTANT_MASKS)
-_FLAGS = (keys.COMPLETION_MASK, *_PAIR_MASKS, keys.SPECIAL_TOKENS_MASK)
+_FLAGS = (
+    *(keys.COMPLETION_MASK, *_PAIR_MASKS, keys.SPECIAL_TOKENS_MASK),
+    *(keys.VISION_MASK, keys.PROMPT_VISION_MASK),
+)
 
 
 def write_store(folder: Path, examples: Iterable[Chunk], facts: Mapping[str, Any]) -> None:
@@ -70,7 +73,14 @@ class _Writer:
         self.aligned = [name for name in self.aligned if _lines_up(features, name)]
         if keys.COMPLETION_MASK in self.aligned:
             first = self._ends[self.features[keys.INPUT_IDS]["offsets"][0]]
-            self._append(contents.RUNS, _runs(features) + first)
+            lengths = features[keys.INPUT_IDS].lengths[0]
+            self._append(contents.RUNS, _runs(_is_target(features), lengths) + first)
+            if keys.VISION_MASK in self.aligned and keys.IMAGES in features:
+                starts, ends = _runs(features[keys.VISION_MASK].values != 0, lengths).T
+                # PaliGemma's image opens its example, with no token before it.
+                starts = starts - ~np.isin(starts, bounds_of(lengths))
+                self._append(contents.IMAGE_STARTS, starts + first)
+                self._append(contents.IMAGE_ENDS, ends + 1 + first)
         for name, own in self.features.items():
             values, lengths, _ = features[name]
             stored = self._id_type if name in self.ids else values.dtype
@@ -133,12 +143,11 @@ def _count_targets(features: Mapping[str, FlatFeature], count: int) -> np.ndarra
     return sum((flagged(m.values != 0, m.lengths[0], 0) for m in masks), np.zeros(count, int))
 
 
-def _runs(features: Mapping[str, FlatFeature]) -> np.ndarray:
-    """The start and end of each run of targets. None goes past the end of its example."""
-    flags = _is_target(features)
+def _runs(flags: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The start and end of each run of flags. None goes past the end of its example."""
     continues = np.zeros(len(flags) + 1, bool)
     continues[1:-1] = flags[1:] & flags[:-1]
-    continues[bounds_of(features[keys.INPUT_IDS].lengths[0])] = False
+    continues[bounds_of(lengths)] = False
     starts, lasts = (np.flatnonzero(flags & ~side) for side in (continues[:-1], continues[1:]))
     return np.stack([starts, lasts + 1], 1)
 

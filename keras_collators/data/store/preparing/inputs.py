@@ -14,11 +14,11 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import pyarrow as pa
 
-from keras_collators.data.protocols import RowEncoder
+from keras_collators.data.protocols import ImageEncoder, RowEncoder
 from keras_collators.data.sources import raw_arrow, storage, table_formats
 from keras_collators.data.sources.arrow_types import cut
 from keras_collators.data.sources.csv_files import open_csv
@@ -163,8 +163,9 @@ class RowsInput(Input):
         self._file = tempfile.SpooledTemporaryFile(16 * PIECE_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         reads = functools.lru_cache(1024)(encoder.reads)
+        inlined = encoder.inlined if reads_images(encoder) else None
         for row in rows:
-            self._file.write(_as_json(row, reads).encode() + b"\n")
+            self._file.write(_as_json(row, reads, inlined).encode() + b"\n")
         self.size = self._file.tell()
 
     def _content(self) -> Iterator[bytes]:
@@ -220,6 +221,10 @@ def open_inputs(
     ]
 
 
+def reads_images(encoder: RowEncoder) -> TypeGuard[ImageEncoder]:
+    return isinstance(encoder, ImageEncoder) and encoder.reads_images
+
+
 def check_together(inputs: list[Input], encoder: RowEncoder) -> None:
     files = (own for own in inputs if isinstance(own, FileInput) and own.format == "parquet")
     require_same_classes(file.parquet(encoder) for file in files)
@@ -271,13 +276,14 @@ def _json_rows(lines: list[tuple[int, bytes]]) -> Iterator[RawRow]:
         yield number, row if isinstance(row := json.loads(line), dict) else RowFault(row)
 
 
-def _as_json(row: Any, reads: Callable[[str], bool]) -> str:
+def _as_json(row: Any, reads: Callable[[str], bool], inlined: Callable[[Any], Any] | None) -> str:
     """An object for a row, and a string for what is wrong with it."""
     if isinstance(row, list) and row and all(isinstance(item, Mapping) for item in row):
         row = {"messages": row}
     if not isinstance(row, Mapping):
         return json.dumps(f"it is a {type(row).__name__}, not a dict of columns")
     try:
+        row = inlined(row) if inlined else row
         wanted = {str(name): row[name] if reads(str(name)) else None for name in row}
         return json.dumps(wanted, default=_plain)
     except (TypeError, ValueError, RecursionError) as error:

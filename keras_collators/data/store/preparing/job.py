@@ -18,6 +18,7 @@ from keras_collators.data.store.preparing import (
     part_files,
     recorded_tokenizer,
 )
+from keras_collators.data.store.preparing.image_inputs import ImageInput
 from keras_collators.data.store.preparing.joined_parts import Joining, Parts
 
 _FILE_OPTIONS = (
@@ -41,6 +42,7 @@ class Job:
         skip_invalid: bool,
         given: Mapping[str, Any],
         folder: str | None,
+        media_root: Any,
     ) -> None:
         from keras_collators import __version__
 
@@ -57,7 +59,15 @@ class Job:
         reading = {**given, "documents": documents or "file"}
         options = table_formats.file_options("prepare", **reading, scratch=None)
         self.encoder = layer.row_encoder(_checked_columns(columns))
-        self.inputs = inputs.open_inputs(source, self.encoder, options, folder)
+        self.inputs = self._tables = inputs.open_inputs(source, self.encoder, options, folder)
+        check.instance("media_root", media_root, str | os.PathLike | None, "a folder's name")
+        if inputs.reads_images(self.encoder):
+            self.inputs = [ImageInput(own, self.encoder, media_root) for own in self._tables]
+        elif media_root is not None:
+            raise ValueError(
+                "prepare got a media_root, and this layer reads no images. Give a ChatTokenizer "
+                "an `image_processor`."
+            )
         config = dict(self.encoder.config)
         has_text = any(getattr(own, "format", "") == "text" for own in self.inputs)
         if has_text and not documents and _cuts(config["tokenizer"]):
@@ -100,7 +110,7 @@ class Job:
 
     def join(self, parts: Parts, folder: Path) -> None:
         """Writes the store into an empty folder."""
-        inputs.check_together(self.inputs, self.encoder)
+        inputs.check_together(self._tables, self.encoder)
         joining = Joining(parts, self.skip_invalid)
         with open(folder / recorded_tokenizer.TOKENIZER, "wb") as file:
             file.write(self._tokenizer)

@@ -41,6 +41,7 @@ def prepare(
     folder: str | os.PathLike[str] | None = None,
     columns: Sequence[str] | Mapping[str, str | None] | None = None,
     skip_invalid: bool = False,
+    media_root: str | os.PathLike[str] | None = None,
     num_shards: int = 1,
     shard_index: int = 0,
     num_workers: int | None = None,
@@ -62,6 +63,8 @@ def prepare(
             dict that renames some, or leaves them out: `{"body": "text", "label": None}`. By
             default, the layer's columns, labels and weights.
         skip_invalid: Leaves bad rows out, and lists them in the store's `invalid.jsonl`.
+        media_root: The folder in which the paths of images start, and which they may not leave. By
+            default it is the data file's. Each image is checked, and stored as its file's bytes.
         num_shards: Divides the work among this many calls that share the folder, as in a job
             array. A call returns None if others still have work to do.
         shard_index: This call's share, from 0.
@@ -96,7 +99,7 @@ def prepare(
             f"prepare: `folder` must be on a disk, since a store is mapped into memory, and "
             f"'{folder}' is a URL. Mount the bucket, or copy the finished store there."
         )
-    job = Job(source, layer, columns, skip_invalid, file_options, folder)
+    job = Job(source, layer, columns, skip_invalid, file_options, folder, media_root)
     path = cache_folder(job.key()) if folder is None else Path(folder)
     work = WorkFolder(path)
     if not work.is_finished():
@@ -134,6 +137,7 @@ def beam_transform(
     folder: str | os.PathLike[str],
     columns: Sequence[str] | Mapping[str, str | None] | None = None,
     skip_invalid: bool = False,
+    media_root: str | os.PathLike[str] | None = None,
     **file_options: Unpack[ReadingOptions],
 ) -> Any:
     """`prepare` as the root of an Apache Beam pipeline. It writes the same bytes.
@@ -149,9 +153,8 @@ def beam_transform(
     from keras_collators.data.store.preparing.job import Job
 
     folder = _folder_name(folder)
-    job = Job(
-        find_files("beam_transform", files), layer, columns, skip_invalid, file_options, folder
-    )
+    found = find_files("beam_transform", files)
+    job = Job(found, layer, columns, skip_invalid, file_options, folder, media_root)
     return Prepare(job, folder)
 
 

@@ -15,6 +15,7 @@ from keras_collators.chat.chat_tokenizer import ChatTokenizer
 from keras_collators.data.store import summary
 from keras_collators.data.store.preparing import recorded_tokenizer
 from keras_collators.inspection import store_preview
+from keras_collators.media.image_processor import ImageProcessor
 from keras_collators.tokenizers import Tokenizer
 
 
@@ -73,11 +74,13 @@ def _prepared(arguments: Namespace, **options: Any) -> data.TokenStore:
                 shutil.copyfileobj(sys.stdin.buffer, file)
         options |= {"columns": columns or None, "skip_invalid": arguments.skip_invalid}
         options |= {"num_workers": arguments.num_workers, "documents": arguments.documents}
+        options |= {"media_root": arguments.media_root}
         return data.prepare(sources, layer, **options | dict(arguments.file_option))
 
 
 def _chat_layer(arguments: Namespace, tokenizer: Tokenizer) -> ChatTokenizer:
     path, roles = arguments.chat_template, arguments.train_on or "assistant"
+    images = arguments.image_processor
     try:
         variables = json.loads(arguments.template_variables or "null")
     except ValueError as error:
@@ -90,4 +93,6 @@ def _chat_layer(arguments: Namespace, tokenizer: Tokenizer) -> ChatTokenizer:
         drop_reasoning=arguments.drop_reasoning,
         allow_empty_replies=arguments.allow_empty_replies,
         keep_columns=arguments.keep,
+        image_processor=images and ImageProcessor.from_pretrained(images),
+        prepend_images=arguments.prepend_images,
     )

@@ -44,6 +44,9 @@ _FOR_CHATS = (
     "train_on",
     "drop_reasoning",
     "allow_empty_replies",
+    "image_processor",
+    "prepend_images",
+    "media_root",
 )
 _FOR_FILES = (*_FOR_CHATS, "text", "documents", "column", "keep", "file_option", "skip_invalid")
 
@@ -133,6 +136,9 @@ def _add_reading(parser: argparse.ArgumentParser, sources: str) -> None:
     add("--train-on", metavar="WHAT", help="as ChatTokenizer's argument (assistant)", **each)
     add("--drop-reasoning", action="store_true", help="leave out what replies think")
     add("--allow-empty-replies", action="store_true", help="train on replies with no text")
+    add("--image-processor", metavar="NAME", help="a model's name or folder, to read images for it")
+    add("--prepend-images", action="store_true", help="for rows that don't mark their images")
+    add("--media-root", metavar="FOLDER", help="where the images' paths start (the data's folder)")
 
 
 def _conflict(arguments: argparse.Namespace) -> str | None:

@@ -14,7 +14,8 @@ from keras_collators.inspection import evidence, flags, masks
 from keras_collators.inspection.ledger import Balance, Ledger
 from keras_collators.inspection.report import Audit
 from keras_collators.inspection.texts import Audited, read_vocabulary
-from keras_collators.keys import BRANCH_IDS, INPUT_IDS, KL_MASK
+from keras_collators.keys import BRANCH_IDS, INPUT_IDS, KL_MASK, VISION_MASK
+from keras_collators.ops.image_spans import ImageSpans
 from keras_collators.layers.collator import Collator
 from keras_collators.training import tasks
 from keras_collators.training.batches import Batch, Collated, to_tensors
@@ -176,6 +177,8 @@ class _Tally:
             totals.update(maskable=row.tokens, hidden=row.hidden)
             self.repeats.add(row)
         totals.update(batches=1, packed=int(batch.is_packed))
+        if VISION_MASK in batch.batch:
+            totals.update(images=int(np.sum(ImageSpans(batch.batch.dense(VISION_MASK)).opens)))
         totals["knows_unknown"] = batch.vocabulary.unknown_id is not None
         self._targets.append(counts)
         self._cuts.append(_told_cuts(batch))
@@ -200,6 +203,7 @@ class _Tally:
             complete=complete,
             rows=found["rows"],
             tokens=tokens,
+            images=totals.get("images"),
             lengths=lengths,
             padding_share=_share(totals["cells"] - tokens, totals["cells"]) or 0.0,
             full_rows=sum(self._filled[widest] for widest in self._widths.items()),

@@ -19,6 +19,7 @@ class Audit:
         complete: Whether those were all.
         rows: Their rows, without the empty ones that fill a last batch.
         tokens: Their tokens, without padding and without a decoder's.
+        images: The runs of placeholders in their `vision_mask`.
         lengths: The length of each text, or in packed rows of each document.
         padding_share: The share of cells that are padding.
         full_rows: The texts as long as the widest batch: the ones that a collator may have cut.
@@ -84,6 +85,7 @@ class Audit:
     complete: bool
     rows: int
     tokens: int
+    images: int | None
     lengths: np.ndarray
     padding_share: float
     full_rows: int
@@ -129,7 +131,8 @@ class Audit:
     def _title(self) -> str:
         read = f"{self.batches:,} batch{'' if self.batches == 1 else 'es'}"
         read = read if self.complete else f"the first {read}"
-        return f"{self.task}, {read}: {self.rows:,} rows, {self.tokens:,} tokens"
+        images = "" if self.images is None else f", {self.images:,} images"
+        return f"{self.task}, {read}: {self.rows:,} rows, {self.tokens:,} tokens{images}"
 
     def _figures(self) -> dict[str, str]:
         cut = f"{self.cut_tokens:,}" if self.cut_tokens is not None else "not known"

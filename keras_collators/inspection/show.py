@@ -1,10 +1,12 @@
 """A batch as aligned tokens."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TextIO
 
 from keras_collators.arguments import Arguments
 from keras_collators.features.table import Role, checked_roles
+from keras_collators.inspection import thumbnails
 from keras_collators.inspection.shown_rows import ShownRow, ShownText, read_rows
 from keras_collators.inspection.texts import token_name
 from keras_collators.inspection.view import Cell, View, printable
@@ -33,7 +35,8 @@ def show(
     `·` is padding, `|` lies between two documents, and `»` ends a prefix LM's prefix. Labels are
     shown as the collator made them, before `FitFormat` shifts any. A decoder's labels, and each of
     an example's several texts, get a section of their own. An answer's span is marked by `^`.
-    Brackets open an answer that shares its prompt, or that has a label or an advantage.
+    Brackets open an answer that shares its prompt, or that has a label or an advantage. They
+    also stand for all the placeholders of an image, which a notebook draws.
 
     Args:
         batch: A collator's or a tokenizer's output.
@@ -69,17 +72,18 @@ def show(
         if row.classes:
             noun = "label" if len(row.classes) == 1 else "labels"
             title += f", {noun} {' '.join(name_label(label, str) for label in row.classes)}"
-        sections += _sections(title, row, name_token, name_label)
+        picture = functools.partial(thumbnails.data_url, batch, index)
+        sections += _sections(title, row, name_token, name_label, picture)
     if height > len(rows):
         sections.append((f"... and {height - len(rows)} more", []))
     View(sections, width).display(file)
 
 
-def _sections(title: str, row: ShownRow, name_token: Namer, name_label: Namer) -> Iterator[Section]:
+def _sections(title: str, row: ShownRow, name_token: Namer, name_label: Namer, picture: Callable[[int], str]) -> Iterator[Section]:
     for key, shape in row.signals.items():
         yield f"{title}: {key} of shape {shape}", []
     for name, text in row.texts.items():
-        columns = list(_columns(text, name_token, name_label))
+        columns = list(_columns(text, name_token, name_label, picture))
         counts = _counts(text, row.decoder_labels if text.labels is None else text.labels)
         yield f"{title}{name and ', '}{printable(name)}: {', '.join(counts)}", columns
     if row.decoder_labels is not None:
@@ -94,8 +98,10 @@ def _sections(title: str, row: ShownRow, name_token: Namer, name_label: Namer) -
         yield f"{title}, decoder", columns
 
 
-def _columns(text: ShownText, name_token: Namer, name_label: Namer) -> Iterator[Cell]:
+def _columns(text: ShownText, name_token: Namer, name_label: Namer, picture: Callable[[int], str]) -> Iterator[Cell]:
     documents, prefix = text.documents, text.prefix
+    slots = {start: slot for slot, start in enumerate(text.images)}
+    hidden = {start + at for start, size in text.images.items() for at in range(size)}
     for index, token in enumerate(text.ids):
         neighbours = set(documents[index - 1 : index + 1]) if index and documents else set()
         if len(neighbours - {0}) == 2:
@@ -104,8 +110,13 @@ def _columns(text: ShownText, name_token: Namer, name_label: Namer) -> Iterator[
             yield _PREFIX_END
         if index in text.answers:
             yield Cell(f"[{text.answers[index]}]", kind="boundary")
+        if index in slots:
+            name = f"[image: {_counted(text.images[index], 'token')}]"
+            yield Cell(name, picture=functools.partial(picture, slots[index]))
         if text.labels is not None and _is_target(text.labels[index]):
             yield Cell(name_token(token), name_label(text.labels[index]), "target")
+        elif index in hidden:
+            continue
         elif text.span and 0 <= text.span[0] <= index <= text.span[1]:
             yield Cell(name_token(token), "^", "target")
         else:
@@ -122,6 +133,8 @@ def _counts(text: ShownText, labels: list[Any] | None) -> Iterator[str]:
         yield f"answer from {start} to {end}"
     if text.documents:
         yield _counted(len(set(text.documents) - {0}), "document")
+    if text.images:
+        yield _counted(len(text.images), "image")
     if tokens < len(text.ids):
         yield f"{len(text.ids) - tokens} padding"
 

@@ -1,6 +1,7 @@
 """The rows of a batch as Python lists, sorted by what each feature is."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ from keras_collators.keys import (
     POSITION_IDS,
     PREFIX_MASK,
     SEQ_IDX,
+    VISION_MASK,
 )
 from keras_collators.training.batches import Batch
 from keras_collators.training.targets import SPAN_KEYS
@@ -31,7 +33,7 @@ from keras_collators.training.targets import SPAN_KEYS
 _DECODER_KEYS = (DECODER_INPUT_IDS, DECODER_ATTENTION_MASK)
 _SHOWN = (
     *(*table.LABEL_KEYS, *documents.PACKED_KEYS, *SPAN_KEYS, *table.AUDIO_KEYS),
-    *(POSITION_IDS, OFFSETS, PREFIX_MASK, COMPLETION_MASK, *table.ANSWER_MARKS),
+    *(POSITION_IDS, OFFSETS, PREFIX_MASK, COMPLETION_MASK, VISION_MASK, *table.ANSWER_MARKS),
 )
 
 
@@ -45,6 +47,8 @@ class ShownText:
     documents: list[int] | None = None
     prefix: list[int] | None = None
     span: list[int] | None = None
+    # The number of each image's placeholders, by the column of its first.
+    images: dict[int, int] = dataclasses.field(default_factory=dict)
     # What to say of each answer, by the column at which it begins.
     answers: dict[int, str] = dataclasses.field(default_factory=dict)
 
@@ -128,6 +132,7 @@ def _row(
             )
     if own := row.texts.get(""):
         own.documents, own.prefix = get(DOCUMENT_IDS), get(PREFIX_MASK)
+        own.images = _runs(get(VISION_MASK) or [])
         if COMPLETION_MASK in batch and not batch.keys().isdisjoint(table.ANSWER_MARKS):
             own.answers = _answers(batch, index)
         if all(key in batch and batch[key].shape.rank == 1 for key in SPAN_KEYS):
@@ -148,6 +153,11 @@ def _row(
         row.decoder_labels = labels
         row.decoder_ids, row.decoder_mask = map(get, _DECODER_KEYS)
     return row
+
+
+def _runs(flags: list[int]) -> dict[int, int]:
+    groups = itertools.groupby(range(len(flags)), lambda at: bool(flags[at]))
+    return {run[0]: len(run) for run in (list(own) for flag, own in groups if flag)}
 
 
 def _answers(batch: dict[str, Feature], index: int) -> dict[int, str]:

@@ -35,7 +35,7 @@ def at_length(store: TokenStore, max_length: int) -> dict[str, str]:
     longer = f"{count:,} examples ({count / len(store):.1%}) have over {max_length:,} tokens"
     lines = {"Longer": longer + f", and hold {targets:,} of the targets" * bool(count)}
     if keys.INPUT_IDS in contents.aligned and store.num_tokens:
-        plan = BestFitPlan(view, max_length, "split")
+        plan = BestFitPlan(view, max_length, "split", None)
         fill = plan.num_tokens / plan.num_rows / max_length
         split = "; the longer examples are split" * bool(count)
         lines["Packed"] = f"{plan.num_rows:,} rows, {fill:.1%} full{split}"
@@ -52,6 +52,8 @@ def show_examples(store: TokenStore, tokenizer: object, count: int) -> None:
         rows = [(ids[:_TOKENS_SHOWN], flags[:_TOKENS_SHOWN]) for ids, flags in texts]
         labels = [np.where(flags * np.arange(len(ids)), ids, IGNORED) for ids, flags in rows]
         batch = {keys.INPUT_IDS: [ids for ids, _ in rows], keys.LABELS: labels}
+        if keys.VISION_MASK in store.features:
+            batch[keys.VISION_MASK] = [store[index][keys.VISION_MASK][:_TOKENS_SHOWN]]
         show({name: tf.ragged.stack(own) for name, own in batch.items()}, tokenizer)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import html
 import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 _STYLES = {
@@ -20,6 +20,8 @@ class Cell:
     token: str
     target: str = ""
     kind: str = "plain"
+    # Gives the data: URL of a picture. Only a notebook asks for it.
+    picture: Callable[[], str] | None = None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -62,7 +64,7 @@ class View:
         for title, columns in self.sections:
             cells = "".join(
                 f'<span style="padding:0 3px;margin-bottom:4px;{_STYLES[column.kind]}">'
-                f"{html.escape(column.token)}<br><b>{html.escape(column.target)}</b></span>"
+                f"{_picture(column)}{html.escape(column.token)}<br><b>{html.escape(column.target)}</b></span>"
                 for column in columns
             )
             parts.append(
@@ -71,6 +73,11 @@ class View:
             )
         # Without these classes Jupyter typesets whatever lies between two dollar signs.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _picture(cell: Cell) -> str:
+    url = cell.picture and cell.picture()
+    return f'<img src="{url}" alt="" style="display:block">' if url else ""
 
 
 def printable(text: str) -> str:

@@ -11,12 +11,13 @@ from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
 from keras_collators.features.roles import Declarations
 from keras_collators.features.table import Role, checked_roles
-from keras_collators.keys import BRANCH_IDS, LABELS, LOSS_WEIGHTS, MASK_POSITIONS
+from keras_collators.keys import LABELS, LOSS_WEIGHTS, MASK_POSITIONS
 from keras_collators.keywords import LayerOptions, spelled_out
 from keras_collators.migrations.iterator_checkpoints import keep_map_sequential
 from keras_collators.ops import checks
 from keras_collators.training import backend, class_weights, model_inputs, readiness, signatures
 from keras_collators.training.batches import Batch, Collated, to_tensors
+from keras_collators.training.image_layouts import ImageLayout
 from keras_collators.training.model_inputs import Shapes, gather_masked
 from keras_collators.training.preference import sides
 from keras_collators.training.signatures import Names
@@ -40,6 +41,8 @@ class FormatOptions(LayerOptions, total=False):
     ignore_boundaries: bool
     check_labels: bool
     empty_media: Shapes | None
+    image_seq_length: int | None
+    pooling_kernel_size: int | None
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -75,6 +78,8 @@ class FitFormat(TensorLayer):
             different prompts.
         empty_media: For a multimodal model's images and sound, the shape of a row of zeros that
             stands in when the batch is text alone. `for_model` sets it.
+        image_seq_length, pooling_kernel_size: How Gemma 3's and PaliGemma's, or Gemma 4's, images
+            become tokens, for KerasHub's own tasks. `for_model` sets them.
 
     >>> batch = {"input_ids": [[5, 6, 7]], "labels": [[5, -100, 7]]}
     >>> x, y, weights = kc.FitFormat("causal_lm", keys=["token_ids"])(batch)
@@ -103,6 +108,8 @@ class FitFormat(TensorLayer):
     - `segment_ids` come from `token_type_ids`, and `encoder_features` from `input_features`.
     - `document_ids` come from whatever marks the boundaries, or else from `attention_mask`. A
       decoder's missing `position_ids` count a padded row's tokens from 0.
+    - `images` come from `pixel_values`, and `vision_indices` from `vision_mask`. PaliGemma's rows
+      lose their placeholders, and its `response_mask` begins at the first target.
     - For text alone, a multimodal Gemma's `images`, `vision_mask` and the like are empty. A Gemma 3
       gets a blank image, unless its `vision_encoder` is frozen.
 
@@ -132,6 +139,8 @@ class FitFormat(TensorLayer):
         ignore_boundaries: bool = False,
         check_labels: bool = True,
         empty_media: Shapes | None = None,
+        image_seq_length: int | None = None,
+        pooling_kernel_size: int | None = None,
         **kwargs: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**kwargs)
@@ -146,6 +155,8 @@ class FitFormat(TensorLayer):
         self.ignore_boundaries = ignore_boundaries
         self.check_labels = Arguments(self).flag("check_labels", check_labels)
         self.empty_media = dict(empty_media or {})
+        self.image_seq_length = Arguments(self).optional("image_seq_length", image_seq_length)
+        self.pooling_kernel_size = Arguments(self).optional("pooling_kernel_size", pooling_kernel_size)
         self._model: Callable[[], keras.Model | None] = lambda: None
         self._gathers = task == "masked_lm" and MASK_POSITIONS in tf.nest.flatten(keys)
         if max_predictions is not None and not self._gathers:
@@ -199,6 +210,7 @@ class FitFormat(TensorLayer):
         given = _checked_names("targets", options.pop("targets", None), "outputs")
         if task in SHIFTED:
             options.setdefault("empty_media", signatures.empty_media(model))
+            options = signatures.image_options(model) | options  # type: ignore[assignment]
         options["targets"] = signatures.head_targets(model, task, given)
         layer = cls(task, keys, **options)
         readiness.check(model, task)
@@ -213,6 +225,8 @@ class FitFormat(TensorLayer):
     ) -> Any:
         features = {**(declared.features if declared else {}), **self.features}
         collated = Collated("FitFormat", dict(batch), features)
+        with checks.collected() as of_images:
+            collated.batch = batch = self._with_images(collated)
         if inputs_only and (not self._gathers or MASK_POSITIONS in batch):
             return backend.for_any_backend(self._select(collated))
         if model := self._model():
@@ -230,7 +244,7 @@ class FitFormat(TensorLayer):
         keep_map_sequential()
         y = tf.nest.map_structure(lambda key: found[key].labels, heads)
         weights = tf.nest.map_structure(lambda key: found[key].weights, heads)
-        if unraised:
+        if unraised := [*of_images, *unraised]:
             factor = tf.where(tf.reduce_all(unraised), 1.0, float("nan"))
             weights = tf.nest.map_structure(lambda each: each * factor, weights)
         if model and isinstance(heads, str) and readiness.counts_an_empty_step(model):
@@ -250,6 +264,14 @@ class FitFormat(TensorLayer):
             return dict(self.targets)
         return self.targets if isinstance(self.targets, str) else tuple(self.targets)
 
+    def _with_images(self, batch: Collated) -> Batch:
+        if self.task not in SHIFTED:
+            return batch.batch
+        model = getattr(self._model(), "policy", self._model())
+        name = f"this {type(getattr(model, 'backbone', model)).__name__}" if model else "the model"
+        layout = ImageLayout(self.image_seq_length, self.pooling_kernel_size)
+        return layout.laid_out(batch, tf.nest.flatten(self.keys or []), name)
+
     def _target(self, batch: Collated, key: str) -> Target:
         if key == LABELS and (self.check_labels or self.task in OF_ANSWERS):
             sides.check_kind(batch, self.task)
@@ -268,8 +290,9 @@ class FitFormat(TensorLayer):
 
     def _select(self, batch: Collated) -> Any:
         keys = dict(self.keys) if isinstance(self.keys, Mapping) else self.keys
-        if isinstance(keys, dict) and BRANCH_IDS not in batch:
-            keys = {name: source for name, source in keys.items() if source != BRANCH_IDS}
+        if isinstance(keys, dict):
+            spare = model_inputs.spare(batch, keys.values())
+            keys = {name: source for name, source in keys.items() if source not in spare}
         taken = tf.nest.flatten(keys or [])
         model_inputs.check_branches(batch, taken)
         if not self.ignore_boundaries:
@@ -297,6 +320,8 @@ class FitFormat(TensorLayer):
             "ignore_boundaries": self.ignore_boundaries,
             "check_labels": self.check_labels,
             "empty_media": {key: list(shape) for key, shape in self.empty_media.items()},
+            "image_seq_length": self.image_seq_length,
+            "pooling_kernel_size": self.pooling_kernel_size,
         }
 
 

@@ -9,7 +9,12 @@ from keras_collators.keys import (
     ATTENTION_MASK,
     BRANCH_IDS,
     DOCUMENT_IDS,
+    INPUT_FEATURES,
     INPUT_IDS,
+    PIXEL_POSITION_IDS,
+    PIXEL_VALUES,
+    VISION_MASK,
+    VISION_INDICES,
     OFFSETS,
     POSITION_IDS,
     PREFIX_MASK,
@@ -55,14 +60,26 @@ def find(batch: Collated, key: str) -> tf.Tensor:
     )
 
 
+def spare(batch: Collated, taken: Collection[str]) -> set[str]:
+    """The keys that a model of packed rows does without, and that this batch lacks."""
+    keys = set() if BRANCH_IDS in batch else {BRANCH_IDS}
+    is_text = VISION_MASK not in batch and PIXEL_VALUES not in batch
+    if is_text and DOCUMENT_IDS in taken and VISION_INDICES not in taken:
+        keys |= {VISION_MASK, PIXEL_VALUES, PIXEL_POSITION_IDS}
+    return keys
+
+
 def for_text(batch: Collated, keys: Collection[str], media: Shapes) -> dict[str, tf.Tensor]:
     """What a decoder takes beside rows of text: positions from 0, and no image or sound."""
     made = {}
-    if media and not any(key in batch for key in (*media, "pixel_values", *table.AUDIO_KEYS)):
-        height, width = (rows.size(find(batch, TOKEN_IDS), axis) for axis in (0, 1))
-        for key, shape in media.items():
-            sizes = [width if size is None else size for size in shape]
-            made[key] = tf.zeros([height, *sizes], tf.int32)
+    sound = [key for key in media if key.startswith(("audio_", INPUT_FEATURES))]
+    sight = [key for key in media if key not in sound]
+    for own, others in ((sight, [PIXEL_VALUES]), (sound, table.AUDIO_KEYS)):
+        if own and not any(key in batch for key in (*own, *others)):
+            height, width = (rows.size(find(batch, TOKEN_IDS), axis) for axis in (0, 1))
+            for key in own:
+                sizes = [width if size is None else size for size in media[key]]
+                made[key] = tf.zeros([height, *sizes], tf.int32)
     if POSITION_IDS in keys and ATTENTION_MASK in batch and batch.document_ids() is None:
         real = tf.cast(batch.dense(ATTENTION_MASK), tf.bool)
         made[POSITION_IDS] = tf.maximum(rows.count_so_far(real) - 1, 0)

@@ -17,6 +17,7 @@ from keras_collators.keys import (
     MASK_POSITIONS,
 )
 from keras_collators.training.model_inputs import Shapes
+from keras_collators.training.packed.families import hub_classes
 from keras_collators.training.preference.answer_loss import AnswerLoss
 from keras_collators.training.targets import SPAN_KEYS
 
@@ -36,7 +37,9 @@ def input_keys(model: keras.Model) -> str | list[str]:
     """Returns the keys of the model's input dict, or the one name of its bare input."""
     if hasattr(model, "fit_task"):  # One of ours: it says what it takes, or wraps a policy.
         policy = getattr(model, "policy", None)
-        return [*model.input_keys, BRANCH_IDS] if policy is None else input_keys(policy)
+        if policy is not None:
+            return input_keys(policy)
+        return [*model.input_keys, *getattr(model, "optional_keys", [BRANCH_IDS])]
     inputs = getattr(model, "inputs" if isinstance(model, keras.Sequential) else "input", None)
     if inputs is None:
         raise ValueError(
@@ -73,6 +76,22 @@ def empty_media(model: keras.Model) -> Shapes:
         shapes["images"] = [1, *shapes["images"][1:]]
         shapes["vision_indices"] = [encoder.num_vision_tokens_per_image]
     return shapes
+
+
+def image_options(model: keras.Model) -> dict[str, Any]:
+    """What `FitFormat` must know to lay images out for one of KerasHub's own tasks."""
+    model = getattr(model, "policy", model)
+    if hasattr(model, "fit_task"):
+        return {}
+    backbone = getattr(model, "backbone", model)
+    encoder = getattr(backbone, "vision_encoder", None)
+    if "PaliGemmaBackbone" in hub_classes(backbone):
+        return {"image_seq_length": backbone.image_sequence_length}
+    if "Gemma3VisionEncoder" in hub_classes(encoder):
+        return {"image_seq_length": backbone.num_vision_tokens_per_image}
+    if "Gemma4VisionEncoder" in hub_classes(encoder):
+        return {"pooling_kernel_size": backbone.vision_encoder.pool_size}
+    return {}
 
 
 def infer_task(model: keras.Model, keys: str | list[str]) -> str:

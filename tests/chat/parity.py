@@ -80,7 +80,7 @@ def variants(chat):
 
 @functools.cache
 def _encoder():
-    return encoding.ChatEncoder(hub.ours("smollm2").pipeline, "")
+    return encoding.ChatEncoder(hub.ours("smollm2").pipeline, "", None)
 
 
 def layer_for(template, **options):

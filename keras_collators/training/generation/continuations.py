@@ -9,10 +9,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_collators.keys import DOCUMENT_IDS, PADDING_MASK, TOKEN_IDS
+from keras_collators.keys import DOCUMENT_IDS, PADDING_MASK, PIXEL_POSITION_IDS, TOKEN_IDS, VISION_MASK
 from keras_collators.training import hub_tasks
 from keras_collators.training.backend import Tensor
-from keras_collators.training.packed import families, rewiring
+from keras_collators.training.generation.prompt_images import PromptImages, pooling_each_image
+from keras_collators.training.packed import families, rewiring, vision
 from keras_collators.training.packed.adapters import Documents
 from keras_collators.training.packed.causal_lm import PackedCausalLM
 from keras_collators.training.scoring.lm_head import LMHead, vocabulary_size
@@ -52,9 +53,13 @@ class Continuer:
             state.assign(np.array([seed % 2**31, 0], state.dtype))
 
     def __call__(
-        self, prompts: Sequence[Sequence[int]], stops: Sequence[int], count: int, batch_size: int
+        self, prompts: Sequence[Sequence[int]], stops: Sequence[int], count: int, batch_size: int, images: PromptImages | None,
     ) -> list[list[int]]:
         """Up to `count` new ids for each prompt. A stop, if one came, is the last of them."""
+        if images:
+            prompts = images.ready(self._backbone, prompts)
+            # Past a batch's shortest prompt, PaliGemma's loop would read the others one way only.
+            batch_size = 1 if images.precede_text else batch_size
         for number, prompt in enumerate(prompts):
             self._check(number, prompt)
         # The loop starts at the end of a batch's shortest prompt, so like lengths go together.
@@ -62,7 +67,8 @@ class Continuer:
         found: dict[int, list[int]] = {}
         for start in range(0, len(order), batch_size):
             batch = order[start : start + batch_size]
-            rows = self._continued([prompts[at] for at in batch], tuple(stops), count)
+            shown = images.take(batch) if images else None
+            rows = self._continued([prompts[at] for at in batch], tuple(stops), count, shown)
             found.update(zip(batch, rows, strict=True))
         # The best of logits that are all NaN is id 0.
         if not all(map(any, found.values())) and _has_diverged(self._backbone):
@@ -117,7 +123,7 @@ class Continuer:
             )
 
     def _continued(
-        self, prompts: Sequence[Sequence[int]], stops: tuple[int, ...], count: int
+        self, prompts: Sequence[Sequence[int]], stops: tuple[int, ...], count: int, images: PromptImages | None
     ) -> list[list[int]]:
         lengths = np.array(list(map(len, prompts)))
         width = self._width(int(lengths.max()) + count)
@@ -126,7 +132,11 @@ class Continuer:
         ids = np.full(given.shape, min(set(range(len(stops) + 1)) - set(stops)), "int32")
         ids[given] = np.concatenate(prompts)
         inputs = {TOKEN_IDS: ids, PADDING_MASK: given}
-        task = self._task(_cache_is_right(self._backbone, int(lengths.min()), width))
+        inputs |= images.inputs(self._backbone, ids) if images else {}
+        # With a cache, Gemma 4 reads an image one way only.
+        is_two_way = getattr(self._backbone, "use_vision_bidirectional_attention", False)
+        with_cache = not (is_two_way and VISION_MASK in inputs)
+        task = self._task(with_cache and _cache_is_right(self._backbone, int(lengths.min()), width))
         run = task.make_generate_function()
         found = run(keras.tree.map_structure(ops.convert_to_tensor, inputs), stops or None)
         rows = ops.convert_to_numpy(found[TOKEN_IDS]).tolist()
@@ -138,6 +148,9 @@ class Continuer:
             task.compile(sampler=self._sampler, run_eagerly=self._is_eager)
             if not with_cache:
                 task.generate_step = functools.partial(_without_cache, task)
+            elif PIXEL_POSITION_IDS in vision.pixel_keys(self._backbone):
+                step = self._kind.generate_step
+                task.generate_step = functools.partial(step, pooling_each_image(task))
             self._tasks[with_cache] = task
         return self._tasks[with_cache]
 
@@ -166,9 +179,13 @@ def _without_cache(
     head = LMHead(task.backbone, getattr(task, "final_logit_cap", None))
     ids, given = inputs[TOKEN_IDS], inputs[PADDING_MASK]
     columns = ops.cumsum(ops.ones_like(ids), axis=1) - 1
+    images = {}
+    if VISION_MASK in inputs:
+        embedded = vision.embedded("generate", task.backbone, inputs, False, remat=False)
+        images = {"vision_mask": inputs[VISION_MASK], "images": embedded}
 
     def following(prompt: Tensor, cache: Tensor, index: Tensor) -> tuple[Tensor, None, Tensor]:
-        documents = Documents(ops.cast(columns < index, "int32"), columns)
+        documents = Documents(ops.cast(columns < index, "int32"), columns, **images)
         hidden = rewiring.hidden_states(task.backbone, prompt, documents, False, remat=False)
         return head.logits(ops.take(hidden, index - 1, axis=1)), None, cache
 

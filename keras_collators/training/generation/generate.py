@@ -34,7 +34,7 @@ def generate(
         model: A KerasHub `CausalLM` or its backbone, a `PackedCausalLM` or a `DPOModel`. Its own
             preprocessor and sampler are neither used nor changed.
         tokenizer: A `Tokenizer`, transformers' or KerasHub's; or a `ChatTokenizer`, for its
-            template, `columns`, `chat_template_kwargs`, `date` and `continue_final_message`.
+            template, `columns`, `chat_template_kwargs`, `date`, `continue_final_message` and images.
         conversations: Users' prompts as strings, lists of messages, or rows in any layout that
             `ChatTokenizer.render` takes. One alone gives a list of one reply.
         max_new_tokens: The most tokens in a reply.
@@ -63,8 +63,9 @@ def generate(
     `temperature`, `top_k` and `top_p` apply in that order, as in transformers.
 
     With its cache, KerasHub computes other logits than in training for GPT-NeoX, for Phi-3 across
-    LongRoPE's limit, and for a quantized Gemma 3n, and fails for Qwen 2 with a sliding window. So
-    these read the whole row again for each token, which is slow.
+    LongRoPE's limit, for a quantized Gemma 3n and for a Gemma 4 that reads images both ways, and
+    fails for Qwen 2 with a sliding window. So these read the whole row again for each token, which
+    is slow.
     """
     check = Arguments("generate")
     count = check.integer("max_new_tokens", max_new_tokens)
@@ -84,14 +85,17 @@ def generate(
         )
     continuer, texts = continuer_for(model, sampling), prompts_for(tokenizer)
     is_empty = isinstance(conversations, list | tuple) and not conversations
-    distinct = [] if is_empty else texts.encode(conversations, tools)
+    distinct, images = ([], None) if is_empty else texts.encode(conversations, tools)
+    if check.flag("return_dict", return_dict) and images:
+        raise ValueError("generate: `return_dict` gives rollouts of text, and these have images.")
+    images = images and images.take([at // size for at in range(size * len(distinct))])
     prompts = [prompt for prompt in distinct for _ in range(size)]
     if seed is not None:
         continuer.reseed(seed)
-    replies = continuer(prompts, texts.stops, count, batch_size)
+    replies = continuer(prompts, texts.stops, count, batch_size, images)
     spoken = [[at for at in row if at not in texts.stops] for row in replies]
     decoded = texts.decode(prompts, spoken) if prompts else []
-    if not check.flag("return_dict", return_dict):
+    if not return_dict:
         return decoded
     scores = continuer.log_probs(prompts, replies, batch_size)
     each: dict[str, list[Any]] = {

@@ -11,10 +11,13 @@ import tensorflow as tf
 
 from keras_collators.arguments import Arguments
 from keras_collators.chat.chat_tokenizer import ChatTokenizer
-from keras_collators.keys import COMPLETION_MASK, INPUT_IDS
+from keras_collators.keys import COMPLETION_MASK, IMAGES, INPUT_IDS, VISION_MASK
 from keras_collators.tokenizers.detokenizer import Detokenizer
 from keras_collators.tokenizers.tokenizer import Tokenizer, to_tokenizer
+from keras_collators.training.generation.prompt_images import PromptImages
 
+# The ids of each prompt, and their images if any has one.
+Encoded = tuple[list[list[int]], PromptImages | None]
 _QUESTION, _ANSWER = {"role": "user", "content": "what"}, {"role": "assistant", "content": "that"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "a"}}}
@@ -44,7 +47,7 @@ class PlainPrompts:
         eos = tokenizer.spec.eos_token_id
         self.stops = [] if eos is None else [eos]
 
-    def encode(self, texts: Any, tools: Any) -> list[list[int]]:
+    def encode(self, texts: Any, tools: Any) -> Encoded:
         texts = [texts] if isinstance(texts, str) else texts
         is_list = isinstance(texts, Sequence | np.ndarray)
         if tools is not None or not is_list or not all(isinstance(x, str) for x in texts):
@@ -53,7 +56,7 @@ class PlainPrompts:
                 "tools. For conversations, pass kc.ChatTokenizer(tokenizer, chat_template=...)."
             )
         leading = list(self._tokenizer.leading_ids) if self._tokenizer.add_special_tokens else []
-        return [leading + row for row in self._tokenizer.encode(list(texts)).to_list()]
+        return [leading + row for row in self._tokenizer.encode(list(texts)).to_list()], None
 
     def decode(self, prompts: list[list[int]], replies: list[list[int]]) -> list[str]:
         """Decoded alone, a continuation could lose the space that it starts with."""
@@ -79,7 +82,7 @@ class ChatPrompts(PlainPrompts):
             "add_generation_prompt": not continues,
         }
         self._layer = ChatTokenizer(tokenizer, **options, **opening)
-        options["columns"] = None
+        options |= {"columns": None, "image_processor": None}
         probed = ChatTokenizer(tokenizer, train_on=["assistant"], **options).render_rows(_PROBES)
         rows, masks = (probed.features[key].to_list() for key in (INPUT_IDS, COMPLETION_MASK))
         trained = [
@@ -103,11 +106,11 @@ class ChatPrompts(PlainPrompts):
         }
         self.stops = sorted({*self.stops, *stops})
 
-    def encode(self, conversations: Any, tools: Any) -> list[list[int]]:
+    def encode(self, conversations: Any, tools: Any) -> Encoded:
         if isinstance(conversations, list | tuple):
             forms = {isinstance(each, str) - isinstance(each, Mapping) for each in conversations}
             conversations = list(map(_as_row, conversations)) if len(forms) > 1 else conversations
-        ids = self._layer.render(conversations, tools=tools)[INPUT_IDS]
+        features = self._layer.render(conversations, tools=tools)
         if not self._layer.continue_final_message:
             for number, role in self._layer.last_roles(conversations).items():
                 if role == "assistant":
@@ -116,7 +119,14 @@ class ChatPrompts(PlainPrompts):
                         "read before it answers. Leave that out, or to go on with it pass "
                         "kc.ChatTokenizer(tokenizer, continue_final_message=True)."
                     )
-        return ids.to_list() if ids.shape.rank == 2 else [ids.numpy().tolist()]
+        found = {
+            key: value.to_list() if isinstance(value, tf.RaggedTensor) else [value.numpy().tolist()]
+            for key, value in features.items()
+            if key in (INPUT_IDS, VISION_MASK, IMAGES)
+        }
+        if not (processor := self._layer.image_processor) or not any(found[IMAGES]):
+            return found[INPUT_IDS], None
+        return found[INPUT_IDS], PromptImages(processor, found[VISION_MASK], found[IMAGES])
 
     def decode(self, prompts: list[list[int]], replies: list[list[int]]) -> list[str]:
         if self._layer.continue_final_message:
@@ -158,4 +168,6 @@ def _new_prompts(tokenizer: Any) -> PlainPrompts:
         columns=chat.columns,
         chat_template_kwargs=chat.chat_template_kwargs,
         date=chat.date,
+        image_processor=chat.image_processor,
+        prepend_images=chat.prepend_images,
     )

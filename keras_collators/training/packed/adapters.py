@@ -28,12 +28,16 @@ class Documents:
         ids: `[batch, width]`, 0 at padding.
         positions: `[batch, width]`, from 0 in each document.
         branches: `[batch, width]` or None. A token sees those of branch 0 and of its own.
+        vision_mask, images: None for text alone. Otherwise `[batch, width]`, 1 on placeholders, and
+            their embeddings `[batch, width, hidden]`.
         masks_given: How many attention layers have got the mask.
     """
 
     ids: Tensor
     positions: Tensor
     branches: Tensor | None = None
+    vision_mask: Tensor | None = None
+    images: Tensor | None = None
     masks_given: int = 0
 
     @functools.cached_property
@@ -42,8 +46,8 @@ class Documents:
         return branch_mask(document_attention_mask(self.ids), self.branches)
 
     def within(self, window: int) -> Tensor:
-        """`[batch, query, key]`, true where the key is fewer than `window` positions back."""
-        return self.positions[:, :, None] - self.positions[:, None, :] < window
+        """`[batch, query, key]`, true where the key is fewer than `window` positions away."""
+        return ops.abs(self.positions[:, :, None] - self.positions[:, None, :]) < window
 
     def give_mask(self) -> Tensor:
         self.masks_given += 1
@@ -127,8 +131,18 @@ def _no_media(layer: keras.Layer, documents: Documents, *args: Tensor, **_: Any)
     return ops.zeros((), layer.compute_dtype)
 
 
-def _keep_text(layer: Call, documents: Documents, text_embeddings: Tensor, **_: Any) -> Tensor:
-    return text_embeddings
+def _images(layer: keras.Layer, documents: Documents, *args: Tensor, **_: Any) -> Tensor:
+    return _no_media(layer, documents) if documents.images is None else documents.images
+
+
+def _interleaved(
+    layer: Call, documents: Documents, image_embeddings: Tensor, text_embeddings: Tensor, **_: Any
+) -> Tensor:
+    """Gemma 4 has such a layer for sound too, which gets what `_no_media` gives."""
+    if documents.vision_mask is None or not len(image_embeddings.shape):
+        return text_embeddings
+    images = ops.cast(image_embeddings, text_embeddings.dtype)
+    return ops.where(documents.vision_mask[..., None] > 0, images, text_embeddings)
 
 
 def _each(adapter: Call, names: str) -> dict[str, Call]:
@@ -156,6 +170,7 @@ ADAPTERS: dict[str, Call] = {
     "AlibiBias": _bloom_alibi,
     "FalconAttention": _falcon_attention,
     "Gemma3nMultimodalEmbeddingProcessor": _text_only,
-    **_each(_no_media, "Gemma3VisionEncoder Gemma4VisionEncoder Gemma4AudioEncoder"),
-    **_each(_keep_text, "Gemma3InterleaveEmbeddings Gemma4InterleaveEmbeddings"),
+    "Gemma4AudioEncoder": _no_media,
+    **_each(_images, "Gemma3VisionEncoder Gemma4VisionEncoder"),
+    **_each(_interleaved, "Gemma3InterleaveEmbeddings Gemma4InterleaveEmbeddings"),
 }

@@ -21,8 +21,8 @@ class PackedCausalLM(PackedDecoder):
     """Runs a KerasHub decoder on packed or flattened rows, each document as if it were alone.
 
     The layers and weights are shared, so fitting this model trains the one it was given, which can
-    then `generate`. A multimodal Gemma runs on text alone. For GPT-2 and OPT, a document longer
-    than `max_sequence_length` is an error, or under XLA makes its row's logits NaN.
+    then `generate`. For GPT-2 and OPT, a document longer than `max_sequence_length` is an error, or
+    under XLA makes its row's logits NaN.
 
     Args:
         backbone: A backbone, or a `CausalLM`, whose preprocessor is not used. Recurrent models and
@@ -35,6 +35,9 @@ class PackedCausalLM(PackedDecoder):
     `[batch, width, vocabulary]`. With this package's loss and metrics, `fit` and `evaluate` make
     only a chunk of them at a time. Given `branch_ids`, each answer of a shared prompt is blind to
     the others, and the logits just before it are those that follow the prompt.
+
+    Gemma 3 and Gemma 4 also take `vision_mask` and `pixel_values` `[batch, slots, ...]`, and Gemma 4
+    `pixel_position_ids`. A row's n-th run of placeholders gets the image in its n-th slot.
 
     >>> import keras_hub
     >>> model = kc.PackedCausalLM(keras_hub.models.LlamaBackbone(50, 1, 2, 8, 16, 1))

@@ -9,12 +9,12 @@ import tensorflow as tf
 from keras import ops
 
 from keras_collators.arguments import Arguments
-from keras_collators.keys import BRANCH_IDS, DOCUMENT_IDS, TOKEN_IDS
+from keras_collators.keys import BRANCH_IDS, DOCUMENT_IDS, PIXEL_VALUES, TOKEN_IDS, VISION_MASK
 from keras_collators.ops.checks import require
 from keras_collators.training.backend import Tensor, require_on_tensorflow
 from keras_collators.training.base_model import WrapperModel
 from keras_collators.training.model_files import serialized
-from keras_collators.training.packed import families, rewiring
+from keras_collators.training.packed import families, rewiring, vision
 from keras_collators.training.packed.adapters import Documents
 from keras_collators.training.packed.attention import branch_mask, document_attention_mask
 from keras_collators.training.scoring.lm_head import vocabulary_size
@@ -23,7 +23,7 @@ Features = Mapping[str, Tensor]
 
 
 class PackedDecoder(WrapperModel):
-    """Takes `token_ids` and `document_ids`, and `branch_ids` if answers share a prompt."""
+    """Takes `token_ids` and `document_ids`, `branch_ids` if answers share a prompt, and any images."""
 
     input_keys: tuple[str, ...] = (TOKEN_IDS, DOCUMENT_IDS)
 
@@ -39,6 +39,12 @@ class PackedDecoder(WrapperModel):
                 "outside that scope."
             )
 
+    @property
+    def optional_keys(self) -> tuple[str, ...]:
+        """The inputs that only some batches have."""
+        pixels = vision.pixel_keys(self.backbone)
+        return BRANCH_IDS, *pixels, *[VISION_MASK] * bool(pixels)
+
     def _hidden_states(self, inputs: Features, training: bool | None) -> Tensor:
         if not isinstance(inputs, Mapping) or not all(key in inputs for key in self.input_keys):
             got = sorted(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
@@ -49,6 +55,12 @@ class PackedDecoder(WrapperModel):
         read = self._with_answers_ready(inputs) if BRANCH_IDS in inputs else inputs
         documents = Documents(read[DOCUMENT_IDS], self._positions(read), read.get(BRANCH_IDS))
         token_ids = ops.cast(read[TOKEN_IDS], "int32")
+        if PIXEL_VALUES in inputs or VISION_MASK in inputs:
+            owner = type(self).__name__
+            documents.images = vision.embedded(owner, self.backbone, inputs, training, self.remat)
+            documents.vision_mask = ops.cast(inputs[VISION_MASK] != 0, "int32")
+            # A placeholder's id may lie beyond the embeddings.
+            token_ids *= 1 - documents.vision_mask
         if keras.backend.backend() == "tensorflow":
             token_ids = self._known(token_ids)
         hidden = rewiring.hidden_states(self.backbone, token_ids, documents, training, self.remat)

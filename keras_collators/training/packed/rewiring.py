@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_collators.keys import PADDING_MASK, TOKEN_IDS
+from keras_collators.keys import PADDING_MASK, TOKEN_IDS, VISION_MASK
 from keras_collators.training.backend import Tensor
 from keras_collators.training.packed import likeness, windows
 from keras_collators.training.packed.adapters import ADAPTERS, Call, Documents
@@ -36,8 +36,10 @@ def hidden_states(
     remat: bool,
 ) -> Tensor:
     """The backbone's output, with each document computed as if it were alone."""
-    # Padding is a document of its own, so that no softmax is empty. Text has no image or sound.
+    # Padding is a document of its own, so that no softmax is empty.
     given = {TOKEN_IDS: token_ids, PADDING_MASK: ops.ones_like(token_ids)}
+    if documents.vision_mask is not None:
+        given[VISION_MASK] = documents.vision_mask
     inputs = [given.get(each.name, ops.zeros_like(token_ids)) for each in backbone.inputs]
     blocks = getattr(backbone, "language_model", backbone).transformer_layers
     # Each layer is told: on JAX, and in a second pass, there is no outer call to inherit it from.

@@ -15,14 +15,21 @@ from keras_collators.features import documents, roles
 from keras_collators.keys import (
     ATTENTION_MASK,
     BRANCH_IDS,
+    IMAGES,
     INPUT_IDS,
+    PIXEL_POSITION_IDS,
+    PIXEL_VALUES,
+    VISION_INDICES,
+    VISION_MASK,
     KL_MASK,
     LABELS,
     LOSS_WEIGHTS,
     POSITION_IDS,
     REF_PER_TOKEN_LOGPS,
 )
+from keras_collators.media.image_processor import ImageProcessor
 from keras_collators.ops.checks import require
+from keras_collators.ops.image_spans import ImageSpans
 from keras_collators.training import signatures
 from keras_collators.training.backend import Tensor
 from keras_collators.training.batches import Batch, Collated
@@ -36,11 +43,12 @@ from keras_collators.training.tasks import PREFERENCE, ROLLOUTS, UNPAIRED
 
 _OWNER = "add_reference_log_probs"
 # All that the score of a pair of texts depends on.
-_TEXT_KEYS = (INPUT_IDS, LABELS, ATTENTION_MASK, POSITION_IDS, LOSS_WEIGHTS, BRANCH_IDS)
+_TEXT_KEYS = (INPUT_IDS, LABELS, ATTENTION_MASK, POSITION_IDS, LOSS_WEIGHTS, BRANCH_IDS, VISION_MASK)
+_IMAGE_KEYS = (IMAGES, PIXEL_VALUES, PIXEL_POSITION_IDS)
 
 
 def add_reference_log_probs(
-    batches: tf.data.Dataset, model: keras.Model, *, verbose: int = 1
+    batches: tf.data.Dataset, model: keras.Model, *, image_processor: ImageProcessor | None = None, verbose: int = 1
 ) -> tf.data.Dataset:
     """Scores every answer with `model` now, so that training needs no second model.
 
@@ -53,6 +61,8 @@ def add_reference_log_probs(
         batches: A finite dataset of the batches of a `PreferenceCollator`, an
             `UnpairedPreferenceCollator` or a `RolloutCollator`.
         model: A causal LM that puts out logits, usually the policy before it is trained.
+        image_processor: Decodes the batches' `images` for the model. The result still holds their
+            files, which take far less room than pixels.
         verbose: As for `fit`: 0 is silent, 1 shows a progress bar, and 2 one line.
 
     Returns:
@@ -70,15 +80,18 @@ def add_reference_log_probs(
     check = Arguments(_OWNER)
     check.instance("batches", batches, tf.data.Dataset, "a tf.data.Dataset")
     verbose = check.choice("verbose", verbose, (0, 1, 2))
+    check.instance("image_processor", image_processor, ImageProcessor | None, "a kc.ImageProcessor")
     if batches.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise ValueError(f"{_OWNER} got an endless dataset. Call repeat() on the result instead.")
     if not isinstance(spec := batches.element_spec, Mapping):
         raise ValueError(f"{_OWNER} takes a collator's batches. Map FitFormat afterwards.")
+    if VISION_MASK in spec and IMAGES in spec and spec[IMAGES].dtype == tf.string and not image_processor:
+        raise ValueError(f"{_OWNER} got `images` that are still files. Pass `image_processor`.")
 
     # The first reading may be the only one, so it waits on disk until the second has been seen.
     with tempfile.TemporaryFile() as spool:
         keys, scores, mismatched = [], [], 0
-        for batch, found in _scored(batches, model, verbose):
+        for batch, found in _scored(batches, model, image_processor, verbose):
             keys.append(_pair_keys(batch).numpy())
             scores += [] if _on_tokens(spec) else [found.T]
             mismatched += int(np.count_nonzero(batch.get(KL_MASK, 0)))
@@ -100,7 +113,7 @@ def add_reference_log_probs(
         may_drop = spec[LABELS].shape[0] is not None and not same_order
         same_pairs = np.array_equal(np.sort(first), np.sort(second))
         takes_more = spec.keys() & set(tf.nest.flatten(signatures.input_keys(model))) - {
-            *_TEXT_KEYS
+            *_TEXT_KEYS, *_image_keys(spec)
         }
         if may_drop or takes_more or not same_pairs or _on_tokens(spec):
             # This seed is the same in each run exactly if the order that was read is.
@@ -120,21 +133,21 @@ def _on_tokens(batch: Batch) -> bool:
 
 
 def _scored(
-    batches: tf.data.Dataset, model: keras.Model, verbose: int
+    batches: tf.data.Dataset, model: keras.Model, processor: ImageProcessor | None, verbose: int
 ) -> Iterator[tuple[Batch, np.ndarray]]:
     """Each batch, with a row of scores for each of the task's keys."""
     spec = batches.element_spec
-    is_packed = BRANCH_IDS in spec or documents.are_marked(spec)
+    is_packed = BRANCH_IDS in spec or documents.are_marked(spec) or bool(_image_keys(spec))
     if is_packed and not hasattr(model, "fit_task") and families.is_supported(model):
         model = PackedCausalLM(model)
     media = signatures.empty_media(model)
-    fit_format = FitFormat(_task(spec), signatures.input_keys(model), empty_media=media)
+    fit_format = FitFormat(_task(spec), signatures.input_keys(model), empty_media=media, **signatures.image_options(model))
     scorer, size, done = NextTokenScorer(model), int(batches.cardinality()), 0
     if verbose:
         print("Scoring the answers with the reference model.", flush=True)
     bar = keras.utils.Progbar(size if size > 0 else None, verbose=verbose, unit_name="batch")
     for done, batch in enumerate(batches, 1):
-        x, y, weights = fit_format(_without_pair_weights(batch))
+        x, y, weights = fit_format(_without_pair_weights(processor(batch) if processor else batch))
         yield batch, _summed(batch, y, weights, scorer.predict_on_batch((x, weights)))
         bar.update(done, finalize=False)
     bar.target = max(done, 1)
@@ -188,7 +201,23 @@ def _pair_keys(batch: Batch) -> tf.Tensor:
     hashes = tf.reshape(_hashed(tf.reshape(tokens, [-1, len(features)])), tf.shape(labels))
     is_real = tf.cast(batch.get(ATTENTION_MASK, 1) != 0, tf.int64)
     of_rows = tf.reduce_sum(hashes * is_real, axis=1)
+    for key in _image_keys(batch):
+        of_rows += _image_hashes(batch[key], ImageSpans(batch[VISION_MASK]).counts())
     return _hashed(tf.stack(tf.split(of_rows, _rows_of_a_pair(batch)), -1))
+
+
+def _image_keys(batch: Batch) -> list[str]:
+    """Those that have a slot for each run of placeholders. KerasHub's own layout may not."""
+    is_ours = VISION_MASK in batch and VISION_INDICES not in batch
+    return [key for key in _IMAGE_KEYS if key in batch and is_ours]
+
+
+def _image_hashes(images: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    """Of each row's images in their order, which free slots don't change."""
+    shape = tf.shape(images)
+    hashes = tf.reshape(_hashed(tf.reshape(images, [shape[0] * shape[1], -1])), shape[:2])
+    slots = tf.range(shape[1])
+    return tf.reduce_sum(hashes * tf.cast(tf.where(slots < counts[:, None], 2 * slots + 1, 0), tf.int64), 1)
 
 
 def _hashed(rows: tf.Tensor) -> tf.Tensor:

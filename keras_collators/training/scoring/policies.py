@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import keras
 from keras import ops
 
-from keras_collators.keys import BRANCH_IDS, DOCUMENT_IDS, PADDING_MASK, TOKEN_IDS
+from keras_collators.keys import BRANCH_IDS, DOCUMENT_IDS, PADDING_MASK, TOKEN_IDS, VISION_MASK
 from keras_collators.training.backend import Tensor, require_on_tensorflow
 from keras_collators.training.base_model import WrapperModel
 from keras_collators.training.packed import families
@@ -39,7 +39,7 @@ def _on_padded_rows(
         f"The policy takes packed rows and shared prompts, and this {type(model).__name__} "
         "doesn't. Make the reference a kc.PackedCausalLM too."
     )
-    if BRANCH_IDS in x or {*keys} != {TOKEN_IDS, PADDING_MASK}:
+    if BRANCH_IDS in x or VISION_MASK in x or {*keys} != {TOKEN_IDS, PADDING_MASK}:
         raise ValueError(message)
     is_padded = ops.all(x[DOCUMENT_IDS] <= 1)
     require_on_tensorflow(is_padded, message)

@@ -50,7 +50,7 @@ class TokenRows(NamedTuple):
 def to_features(
     rows: TokenRows, max_length: tf.Tensor | int | None, is_pair: bool
 ) -> dict[str, tf.RaggedTensor]:
-    """The rows of pairs are the chosen ones, then the rejected ones. Each may have its own limit."""
+    """The rows of pairs are the chosen ones, then the rejected ones. A limit may be a vector."""
     if is_pair:
         prompts, chosen, rejected = _split_pairs(
             rows, MAX_LENGTH if max_length is None else max_length

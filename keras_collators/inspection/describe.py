@@ -15,8 +15,8 @@ from keras_collators.inspection.ledger import Balance, Ledger
 from keras_collators.inspection.report import Audit
 from keras_collators.inspection.texts import Audited, read_vocabulary
 from keras_collators.keys import BRANCH_IDS, INPUT_IDS, KL_MASK, VISION_MASK
-from keras_collators.ops.image_spans import ImageSpans
 from keras_collators.layers.collator import Collator
+from keras_collators.ops.image_spans import ImageSpans
 from keras_collators.training import tasks
 from keras_collators.training.batches import Batch, Collated, to_tensors
 from keras_collators.training.preference import sides

@@ -79,7 +79,9 @@ def show(
     View(sections, width).display(file)
 
 
-def _sections(title: str, row: ShownRow, name_token: Namer, name_label: Namer, picture: Callable[[int], str]) -> Iterator[Section]:
+def _sections(
+    title: str, row: ShownRow, name_token: Namer, name_label: Namer, picture: Callable[[int], str]
+) -> Iterator[Section]:
     for key, shape in row.signals.items():
         yield f"{title}: {key} of shape {shape}", []
     for name, text in row.texts.items():
@@ -98,7 +100,9 @@ def _sections(title: str, row: ShownRow, name_token: Namer, name_label: Namer, p
         yield f"{title}, decoder", columns
 
 
-def _columns(text: ShownText, name_token: Namer, name_label: Namer, picture: Callable[[int], str]) -> Iterator[Cell]:
+def _columns(
+    text: ShownText, name_token: Namer, name_label: Namer, picture: Callable[[int], str]
+) -> Iterator[Cell]:
     documents, prefix = text.documents, text.prefix
     slots = {start: slot for slot, start in enumerate(text.images)}
     hidden = {start + at for start, size in text.images.items() for at in range(size)}

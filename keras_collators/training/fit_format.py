@@ -156,7 +156,9 @@ class FitFormat(TensorLayer):
         self.check_labels = Arguments(self).flag("check_labels", check_labels)
         self.empty_media = dict(empty_media or {})
         self.image_seq_length = Arguments(self).optional("image_seq_length", image_seq_length)
-        self.pooling_kernel_size = Arguments(self).optional("pooling_kernel_size", pooling_kernel_size)
+        self.pooling_kernel_size = Arguments(self).optional(
+            "pooling_kernel_size", pooling_kernel_size
+        )
         self._model: Callable[[], keras.Model | None] = lambda: None
         self._gathers = task == "masked_lm" and MASK_POSITIONS in tf.nest.flatten(keys)
         if max_predictions is not None and not self._gathers:

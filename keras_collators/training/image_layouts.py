@@ -1,4 +1,4 @@
-"""A batch's images, laid out as KerasHub's own tasks take them. Our models take them as they are."""
+"""A batch's images, laid out as KerasHub's own tasks take them. Our models need no other layout."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -28,7 +28,7 @@ _OTHER_PROCESSOR = (
 
 
 class ImageLayout(NamedTuple):
-    """Gemma 3 and PaliGemma have the tokens of an image, and Gemma 4 the side of a token's patches."""
+    """Gemma 3 and PaliGemma have an image's tokens, and Gemma 4 the side of a token's patches."""
 
     image_seq_length: int | None = None
     pooling_kernel_size: int | None = None
@@ -73,7 +73,9 @@ class ImageLayout(NamedTuple):
         columns = tf.zeros_like(slot) + rows.columns(slot)
         slot = tf.where(flags & (slot < slots), slot, -1)
         counts = rows.scatter(tf.ones_like(slot), slot, slots)
-        fits = tf.reduce_all((counts == 0) | (counts == wanted)) & tf.reduce_all(~flags | (slot >= 0))
+        fits = tf.reduce_all((counts == 0) | (counts == wanted)) & tf.reduce_all(
+            ~flags | (slot >= 0)
+        )
         require(fits, _OTHER_PROCESSOR)
         starts = rows.scatter(columns, tf.where(opens, slot, -1), slots)
         tokens = tf.range(size)
@@ -102,7 +104,7 @@ def _for_paligemma(batch: Collated, size: int) -> Features:
     require(
         tf.reduce_all(flags == ((rows.columns(flags) < size) & tf.reduce_any(real, 1, True))),
         f"FitFormat: each of PaliGemma's rows opens with the {size} placeholders of its one image. "
-        "Pad on the right, pack nothing, and give ChatTokenizer kc.ImageProcessor.for_model(model).",
+        "Pad on the right, pack nothing, and use kc.ImageProcessor.for_model(model).",
     )
     features = {
         key: value[:, size:] if key == batch.labels_key or batch.role(key) == "token" else value

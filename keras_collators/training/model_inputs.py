@@ -11,15 +11,15 @@ from keras_collators.keys import (
     DOCUMENT_IDS,
     INPUT_FEATURES,
     INPUT_IDS,
+    OFFSETS,
     PIXEL_POSITION_IDS,
     PIXEL_VALUES,
-    VISION_MASK,
-    VISION_INDICES,
-    OFFSETS,
     POSITION_IDS,
     PREFIX_MASK,
     TOKEN_IDS,
     TOKEN_TYPE_IDS,
+    VISION_INDICES,
+    VISION_MASK,
 )
 from keras_collators.ops import rows
 from keras_collators.ops.checks import require

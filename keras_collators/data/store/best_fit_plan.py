@@ -34,7 +34,9 @@ _Rows = tuple[int, int, _Placed | None]
 
 
 class BestFitPlan:
-    def __init__(self, view: StoreView, capacity: int, overlong: str, max_images: int | None) -> None:
+    def __init__(
+        self, view: StoreView, capacity: int, overlong: str, max_images: int | None
+    ) -> None:
         self._view, self._capacity = view, capacity
         groups = np.concatenate(list(_groups(view, capacity, overlong)))
         groups = groups[(groups[:, 0] > 0) & (groups[:, 1] > 0)]
@@ -57,7 +59,9 @@ class BestFitPlan:
 
         self.num_rows = patterns[-1][1] if patterns else 0
         self.num_tokens = int(lengths @ counts)
-        self.most_images = max((sum(int(images[p[0]]) * p[1] for p in own) for own in held), default=0)
+        self.most_images = max(
+            (sum(int(images[p[0]]) * p[1] for p in own) for own in held), default=0
+        )
         self._first_rows = HeldArray(np.array([first for first, _, _ in patterns], np.int64))
         self._held_bounds = HeldArray(bounds_of(np.array(list(map(len, held)), np.int64)))
         self._held = HeldArray(np.stack([each, base, bounds[size], counts[size]], 1))
@@ -127,7 +131,9 @@ def _groups_with_images(view: StoreView, capacity: int, overlong: str) -> Iterat
     end = np.where(is_long, images.before(begin + capacity * (overlong == "truncate")), end)
     lengths, counts = end - begin, images.count(begin, end)
     firsts = np.flatnonzero(np.diff(lengths, prepend=-1) | np.diff(counts, prepend=-1))
-    yield _table(lengths[firsts], np.diff(firsts, append=len(ranks)), firsts, 1, 0, 0, counts[firsts])
+    yield _table(
+        lengths[firsts], np.diff(firsts, append=len(ranks)), firsts, 1, 0, 0, counts[firsts]
+    )
 
 
 def _bounds(view: StoreView, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

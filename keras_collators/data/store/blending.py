@@ -175,7 +175,8 @@ class Blend:
         self, max_length: int, rows: int, strategy: str, overlong: str, max_images: int | None
     ) -> tuple[list[PackedRows], Interleaving]:
         sources = [
-            PackedRows(s.view, s.features, max_length, strategy, overlong, max_images) for s in self.stores
+            PackedRows(s.view, s.features, max_length, strategy, overlong, max_images)
+            for s in self.stores
         ]
         # A store whose rows are less full needs more of them for its share of the tokens.
         rows_a_token = np.array([s.plan.num_rows / s.plan.num_tokens for s in sources])
@@ -207,7 +208,9 @@ def _with_slots(batch: dict[str, tf.Tensor], slots: int) -> dict[str, tf.Tensor]
     if not slots:
         return batch
     images = batch.get(keys.IMAGES, tf.zeros_like(batch[keys.INPUT_IDS], tf.string)[:, :0])
-    return batch | {keys.IMAGES: tf.pad(images, [[0, 0], [0, slots - images.shape[1]]], constant_values="")}
+    return batch | {
+        keys.IMAGES: tf.pad(images, [[0, 0], [0, slots - images.shape[1]]], constant_values="")
+    }
 
 
 def _common_features(batches: list[dict[str, tf.Tensor]]) -> dict[str, list[tf.Tensor]]:

@@ -28,7 +28,13 @@ class PackedRows:
     """
 
     def __init__(
-        self, view: StoreView, names: Collection[str], max_length: int, strategy: str, overlong: str, max_images: int | None,
+        self,
+        view: StoreView,
+        names: Collection[str],
+        max_length: int,
+        strategy: str,
+        overlong: str,
+        max_images: int | None,
     ) -> None:
         check, self._contents = Arguments("packed"), view.contents
         self._width = check.integer("max_length", max_length)
@@ -133,13 +139,18 @@ class PackedRows:
     def _images(self, pieces: RowPieces, height: int | tf.Tensor) -> tf.Tensor:
         """`[rows, slots]` files. A free slot has an empty string."""
         assert self._contents.image_spans is not None
-        starts, stored = self._contents.image_spans[0].tensor(), self._contents.features[keys.IMAGES]
+        starts, stored = (
+            self._contents.image_spans[0].tensor(),
+            self._contents.features[keys.IMAGES],
+        )
         edges = pieces.source, pieces.source + pieces.length
         numbers = spans(*(run_of(starts, edge - 1) + 1 for edge in edges))
         row = tf.gather(pieces.row, owners(numbers))
         slot = tf.range(tf.size(row, tf.int64)) - run_of(row, row - 1) - 1
         files = stored._replace(offsets=stored.offsets[1:]).take(numbers.values)
-        found = tf.strings.unsorted_segment_join(files, row * self.slots + slot, height * self.slots)
+        found = tf.strings.unsorted_segment_join(
+            files, row * self.slots + slot, height * self.slots
+        )
         return tf.reshape(found, [height, self.slots])
 
     def _refuse_unpackable(self) -> None:

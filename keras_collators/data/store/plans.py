@@ -102,7 +102,7 @@ class StoredImages:
     def resume(
         self, starts: np.ndarray, contexts: np.ndarray, begins: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Moves each part's start off an image, and before the images that its first target is on."""
+        """Moves each part's start off an image, and before those of its first target's question."""
         first = starts + contexts
         since = np.maximum(self._targets.after_last_target(first), begins)
         wanted = np.minimum(self.after(starts), self._starts[self._starts.searchsorted(since)])

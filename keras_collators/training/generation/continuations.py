@@ -9,7 +9,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_collators.keys import DOCUMENT_IDS, PADDING_MASK, PIXEL_POSITION_IDS, TOKEN_IDS, VISION_MASK
+from keras_collators.keys import (
+    DOCUMENT_IDS,
+    PADDING_MASK,
+    PIXEL_POSITION_IDS,
+    TOKEN_IDS,
+    VISION_MASK,
+)
 from keras_collators.training import hub_tasks
 from keras_collators.training.backend import Tensor
 from keras_collators.training.generation.prompt_images import PromptImages, pooling_each_image
@@ -53,7 +59,12 @@ class Continuer:
             state.assign(np.array([seed % 2**31, 0], state.dtype))
 
     def __call__(
-        self, prompts: Sequence[Sequence[int]], stops: Sequence[int], count: int, batch_size: int, images: PromptImages | None,
+        self,
+        prompts: Sequence[Sequence[int]],
+        stops: Sequence[int],
+        count: int,
+        batch_size: int,
+        images: PromptImages | None,
     ) -> list[list[int]]:
         """Up to `count` new ids for each prompt. A stop, if one came, is the last of them."""
         if images:
@@ -123,7 +134,11 @@ class Continuer:
             )
 
     def _continued(
-        self, prompts: Sequence[Sequence[int]], stops: tuple[int, ...], count: int, images: PromptImages | None
+        self,
+        prompts: Sequence[Sequence[int]],
+        stops: tuple[int, ...],
+        count: int,
+        images: PromptImages | None,
     ) -> list[list[int]]:
         lengths = np.array(list(map(len, prompts)))
         width = self._width(int(lengths.max()) + count)

@@ -34,7 +34,7 @@ def generate(
         model: A KerasHub `CausalLM` or its backbone, a `PackedCausalLM` or a `DPOModel`. Its own
             preprocessor and sampler are neither used nor changed.
         tokenizer: A `Tokenizer`, transformers' or KerasHub's; or a `ChatTokenizer`, for its
-            template, `columns`, `chat_template_kwargs`, `date`, `continue_final_message` and images.
+            template and its other arguments, such as `columns` and `image_processor`.
         conversations: Users' prompts as strings, lists of messages, or rows in any layout that
             `ChatTokenizer.render` takes. One alone gives a list of one reply.
         max_new_tokens: The most tokens in a reply.

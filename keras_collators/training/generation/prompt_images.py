@@ -52,7 +52,11 @@ class PromptImages(NamedTuple):
                 "PaliGemma with a vision encoder, and use kc.ImageProcessor.for_model of it."
             )
         return [
-            [token * (1 - flag) for token, flag in zip(*own, strict=True) if not (flag and is_paligemma)]
+            [
+                token * (1 - flag)
+                for token, flag in zip(*own, strict=True)
+                if not (flag and is_paligemma)
+            ]
             for own in zip(prompts, self.masks, strict=True)
         ]
 
@@ -64,10 +68,14 @@ class PromptImages(NamedTuple):
         mask = np.zeros_like(ids)
         for row, own in zip(mask, self.masks, strict=True):
             row[: len(own)] = 0 if self.precede_text else own
-        batch = self.processor({INPUT_IDS: tf.constant(ids), VISION_MASK: tf.constant(mask), IMAGES: files})
+        batch = self.processor(
+            {INPUT_IDS: tf.constant(ids), VISION_MASK: tf.constant(mask), IMAGES: files}
+        )
         if self.precede_text:
             return {IMAGES: np.asarray(batch[PIXEL_VALUES][:, 0])}
-        batch |= ImageLayout(**signatures.image_options(backbone)).for_gemma(Collated("generate", batch))
+        batch |= ImageLayout(**signatures.image_options(backbone)).for_gemma(
+            Collated("generate", batch)
+        )
         return {key: np.asarray(value) for key, value in batch.items() if key != INPUT_IDS}
 
 

@@ -36,8 +36,8 @@ class PackedCausalLM(PackedDecoder):
     only a chunk of them at a time. Given `branch_ids`, each answer of a shared prompt is blind to
     the others, and the logits just before it are those that follow the prompt.
 
-    Gemma 3 and Gemma 4 also take `vision_mask` and `pixel_values` `[batch, slots, ...]`, and Gemma 4
-    `pixel_position_ids`. A row's n-th run of placeholders gets the image in its n-th slot.
+    Gemma 3 and Gemma 4 also take `vision_mask` and `pixel_values` `[batch, slots, ...]`, and the
+    latter `pixel_position_ids`. A row's n-th run of placeholders gets the image in its n-th slot.
 
     >>> import keras_hub
     >>> model = kc.PackedCausalLM(keras_hub.models.LlamaBackbone(50, 1, 2, 8, 16, 1))

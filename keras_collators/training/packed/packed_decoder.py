@@ -23,7 +23,7 @@ Features = Mapping[str, Tensor]
 
 
 class PackedDecoder(WrapperModel):
-    """Takes `token_ids` and `document_ids`, `branch_ids` if answers share a prompt, and any images."""
+    """Takes `token_ids` and `document_ids`, and the `optional_keys` that a batch has."""
 
     input_keys: tuple[str, ...] = (TOKEN_IDS, DOCUMENT_IDS)
 

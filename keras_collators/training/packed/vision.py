@@ -67,7 +67,9 @@ def embedded(
     number = ops.arange(rows, dtype="int32")[:, None] * slots + slot
     if keras.backend.backend() == "tensorflow" and not compilation.in_xla():
         # Where shapes may vary, free slots cost nothing. An encoder needs one image, if only blank.
-        is_used = tf.reshape(counts > 0, [-1]) | (tf.range(rows * slots) == 0) & ~tf.reduce_any(counts > 0)
+        is_used = tf.reshape(counts > 0, [-1]) | (tf.range(rows * slots) == 0) & ~tf.reduce_any(
+            counts > 0
+        )
         images = [tf.boolean_mask(each, is_used) for each in images]
         number = tf.gather(tf.cumsum(tf.cast(is_used, tf.int32)) - 1, number * flags)
     found = _encoded(encoder, images, training, remat)
@@ -85,7 +87,9 @@ def encode(encoder: keras.Model, images: Tensors, training: bool | None = None) 
     is_real = places[..., :1] >= 0
     # A free slot gets a place, so that its attention has something to look at.
     places = ops.where(ops.any(is_real, axis=2, keepdims=True), places, 0)
-    block, pool, output = map(encoder.get_layer, ("image_encoder", "pooling", "vision_output_encoder"))
+    block, pool, output = map(
+        encoder.get_layer, ("image_encoder", "pooling", "vision_output_encoder")
+    )
     patches = block(pixels, pixel_position_ids=places, training=training)
     # KerasHub pools as if each image were as wide as the batch's widest. So it is shown one line of
     # patches, in which those of a token lie together.

@@ -17,15 +17,15 @@ from keras_collators.keys import (
     BRANCH_IDS,
     IMAGES,
     INPUT_IDS,
-    PIXEL_POSITION_IDS,
-    PIXEL_VALUES,
-    VISION_INDICES,
-    VISION_MASK,
     KL_MASK,
     LABELS,
     LOSS_WEIGHTS,
+    PIXEL_POSITION_IDS,
+    PIXEL_VALUES,
     POSITION_IDS,
     REF_PER_TOKEN_LOGPS,
+    VISION_INDICES,
+    VISION_MASK,
 )
 from keras_collators.media.image_processor import ImageProcessor
 from keras_collators.ops.checks import require
@@ -43,12 +43,24 @@ from keras_collators.training.tasks import PREFERENCE, ROLLOUTS, UNPAIRED
 
 _OWNER = "add_reference_log_probs"
 # All that the score of a pair of texts depends on.
-_TEXT_KEYS = (INPUT_IDS, LABELS, ATTENTION_MASK, POSITION_IDS, LOSS_WEIGHTS, BRANCH_IDS, VISION_MASK)
+_TEXT_KEYS = (
+    INPUT_IDS,
+    LABELS,
+    ATTENTION_MASK,
+    POSITION_IDS,
+    LOSS_WEIGHTS,
+    BRANCH_IDS,
+    VISION_MASK,
+)
 _IMAGE_KEYS = (IMAGES, PIXEL_VALUES, PIXEL_POSITION_IDS)
 
 
 def add_reference_log_probs(
-    batches: tf.data.Dataset, model: keras.Model, *, image_processor: ImageProcessor | None = None, verbose: int = 1
+    batches: tf.data.Dataset,
+    model: keras.Model,
+    *,
+    image_processor: ImageProcessor | None = None,
+    verbose: int = 1,
 ) -> tf.data.Dataset:
     """Scores every answer with `model` now, so that training needs no second model.
 
@@ -85,7 +97,12 @@ def add_reference_log_probs(
         raise ValueError(f"{_OWNER} got an endless dataset. Call repeat() on the result instead.")
     if not isinstance(spec := batches.element_spec, Mapping):
         raise ValueError(f"{_OWNER} takes a collator's batches. Map FitFormat afterwards.")
-    if VISION_MASK in spec and IMAGES in spec and spec[IMAGES].dtype == tf.string and not image_processor:
+    if (
+        VISION_MASK in spec
+        and IMAGES in spec
+        and spec[IMAGES].dtype == tf.string
+        and not image_processor
+    ):
         raise ValueError(f"{_OWNER} got `images` that are still files. Pass `image_processor`.")
 
     # The first reading may be the only one, so it waits on disk until the second has been seen.
@@ -113,7 +130,8 @@ def add_reference_log_probs(
         may_drop = spec[LABELS].shape[0] is not None and not same_order
         same_pairs = np.array_equal(np.sort(first), np.sort(second))
         takes_more = spec.keys() & set(tf.nest.flatten(signatures.input_keys(model))) - {
-            *_TEXT_KEYS, *_image_keys(spec)
+            *_TEXT_KEYS,
+            *_image_keys(spec),
         }
         if may_drop or takes_more or not same_pairs or _on_tokens(spec):
             # This seed is the same in each run exactly if the order that was read is.
@@ -141,7 +159,12 @@ def _scored(
     if is_packed and not hasattr(model, "fit_task") and families.is_supported(model):
         model = PackedCausalLM(model)
     media = signatures.empty_media(model)
-    fit_format = FitFormat(_task(spec), signatures.input_keys(model), empty_media=media, **signatures.image_options(model))
+    fit_format = FitFormat(
+        _task(spec),
+        signatures.input_keys(model),
+        empty_media=media,
+        **signatures.image_options(model),
+    )
     scorer, size, done = NextTokenScorer(model), int(batches.cardinality()), 0
     if verbose:
         print("Scoring the answers with the reference model.", flush=True)
@@ -217,7 +240,9 @@ def _image_hashes(images: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
     shape = tf.shape(images)
     hashes = tf.reshape(_hashed(tf.reshape(images, [shape[0] * shape[1], -1])), shape[:2])
     slots = tf.range(shape[1])
-    return tf.reduce_sum(hashes * tf.cast(tf.where(slots < counts[:, None], 2 * slots + 1, 0), tf.int64), 1)
+    return tf.reduce_sum(
+        hashes * tf.cast(tf.where(slots < counts[:, None], 2 * slots + 1, 0), tf.int64), 1
+    )
 
 
 def _hashed(rows: tf.Tensor) -> tf.Tensor:

@@ -17,7 +17,7 @@ _TURNS = ["<start_of_turn>", "<end_of_turn>", "<|turn>", "<turn|>"]
 _EDGES = ["<start_of_image>", "<end_of_image>", "<|image>", "<image|>"]
 # As in Gemma 3, the placeholders lie beyond the model's embeddings.
 PLACEHOLDERS = {"gemma3": "<image_soft_token>", "gemma4": "<|image|>", "paligemma": "<image>"}
-VOCABULARY = 300
+VOCABULARY = 304
 PROCESSORS = {
     "gemma3": {"size": 8, "image_seq_length": 4},
     "gemma4": {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 6},
@@ -28,11 +28,11 @@ PROCESSORS = {
 @functools.cache
 def peer(family):
     model = tokenizers.ByteLevelBPETokenizer()
-    texts = ["user\n\n\nWhat is this and that", "model\n\nA cat or a dog, a red one"] * 9
+    texts = ["user\n\n\nWhat is this and that", "model\n\nA cat or a dog, a red one", "\n\n\n"] * 9
     model.train_from_iterator(
         texts, VOCABULARY, 1, False, ["<pad>", "<eos>", "<bos>", *_TURNS, *_EDGES]
     )
-    assert model.get_vocab_size() == VOCABULARY
+    model.add_tokens([f"<unused{at}>" for at in range(model.get_vocab_size(), VOCABULARY)])
     model.add_special_tokens([PLACEHOLDERS[family]])
     start, end = _EDGES[2:] if family == "gemma4" else _EDGES[:2]
     return transformers.PreTrainedTokenizerFast(

@@ -53,7 +53,7 @@ class Dialect(NamedTuple):
         return [self._message(message) for message in messages]
 
     def _message(self, message: Message) -> dict[str, Any]:
-        role, text, reasoning, calls, _, _, fields = message
+        role, text, reasoning, calls, _, _, fields, _ = message
         written: dict[str, Any] = {"role": role}
         if calls and not text:
             written |= _BLANKS[self.for_null if text is None else self.for_empty]

@@ -138,7 +138,7 @@ class Skeleton:
         return "".join(parts)
 
     def _message(self, message: Message, at: int) -> Message:
-        role, text, reasoning, calls, weight, skipped, fields = message
+        role, text, reasoning, calls, weight, skipped, fields, _ = message
         if reasoning:
             reasoning = self._swap(reasoning, Item(at, REASONING))
         if text and role == "assistant" and (THINK in text or END_THINK in text):

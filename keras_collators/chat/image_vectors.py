@@ -61,7 +61,7 @@ def _from_column(column: Any, rows: tf.Tensor) -> ChatImages:
         checks.require(
             ~holds_anything(tf.zeros([0]) if column is None else column),
             "ChatTokenizer: `images` takes the bytes of files, one or a list for each example. "
-            "Leave them undecoded, as kc.data.from_files and kc.data.from_datasets do.",
+            "Leave them undecoded, as the readers of kc.data do.",
         )
         files, names = tf.fill([rows], ""), None
     if getattr(names, "dtype", None) != tf.string:

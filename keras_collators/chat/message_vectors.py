@@ -201,7 +201,7 @@ def _image_parts(fields: dict[str, Any], kinds: tf.Tensor, row: tf.Tensor) -> tu
     if _is_number(index := fields.get("index")):
         earlier = indexing.splits_of(tf.cast(is_image, tf.int32))
         place = earlier[:-1] - tf.gather(earlier, indexing.search(row, row))
-        is_odd |= is_image & is_set(index) & (tf.cast(index, tf.int32) != place)
+        is_odd |= is_image & (tf.cast(index, tf.float32) >= 0) & (tf.cast(index, tf.int32) != place)
     coded = tf.io.encode_base64(image_values.without_data_urls(files)) + " "
     return is_image, tf.where(files == "", "", coded), is_odd
 

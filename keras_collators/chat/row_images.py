@@ -27,7 +27,7 @@ def of_part(part: dict[str, Any]) -> Image | int | None:
             raise Refusal("has a part with several images. Give each a part of its own")
         return images[0]
     index = part.get("index")
-    return int(index) if isinstance(index, int | float | np.number) and index == index else None
+    return int(index) if isinstance(index, int | float | np.number) and index >= 0 else None
 
 
 def attached(

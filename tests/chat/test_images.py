@@ -110,7 +110,8 @@ def test_a_file_in_any_spelling_gives_the_same_by_every_route(spelling, tmp_path
         (tmp_path / f"{hash(file)}.png").write_bytes(file)
     path, layer = tmp_path / "chats.jsonl", chat("gemma3")
     path.write_text("".join(json.dumps(SPELLINGS[spelling](row)) + "\n" for row in ROWS))
-    expected, rows = lists(layer.render(ROWS)), kc.data.from_files(path, 3)
+    gaps = {"fill_values": {"messages.content.index": -1}} if spelling == "indexes" else {}
+    expected, rows = lists(layer.render(ROWS)), kc.data.from_files(path, 3, **gaps)
     store = kc.data.prepare(path, layer, folder=tmp_path / "store")
     assert list(map(lists, store.examples(3))) == [expected]
     assert list(map(lists, rows.map(layer))) == [expected]
@@ -127,7 +128,7 @@ def test_tables_and_python_objects(tmp_path):
     assert list(map(lists, kc.data.prepare(table, layer, folder=tmp_path / "a").examples(3))) == [
         expected
     ]
-    assert list(map(lists, kc.data.from_datasets(table, 3).map(layer))) == [expected]
+    assert list(map(lists, kc.data.from_arrow(table, 3).map(layer))) == [expected]
     decoded = [row | {"images": opened(row["images"])} for row in ROWS]
     store = kc.data.prepare(decoded, layer, folder=tmp_path / "b")
     for found in (
@@ -211,7 +212,8 @@ def test_typed_tokens_open_no_image_and_unmarked_ones_are_prepended():
 
 def test_a_cut_keeps_an_image_whole_or_not_at_all():
     whole = lists(chat("gemma3").render(ROWS[2]))
-    second = whole["input_ids"].index(pictured.peer("gemma3").eoi_token_id) + 2
+    second = np.flatnonzero(np.equal(whole["input_ids"], pictured.peer("gemma3").boi_token_id))[1]
+    second = int(second)
     for limit, kept, images in ((second + 5, second, 1), (second + 6, second + 6, 2)):
         found = lists(chat("gemma3", max_length=limit).render(ROWS[2]))
         assert found == {k: v[: images if k == "images" else kept] for k, v in whole.items()}

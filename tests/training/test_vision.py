@@ -21,11 +21,20 @@ FAMILIES = ["gemma3", "gemma4"]
 @functools.cache
 def task(family):
     if family == "gemma3":
-        return decoder("Gemma3", vision_encoder=hub.Gemma3VisionEncoder(**SIGHT), **SIZE)
+        return decoder(
+            "Gemma3",
+            vision_encoder=hub.Gemma3VisionEncoder(**SIGHT),
+            sliding_window_size=24,
+            **SIZE,
+        )
     if family == "gemma4":
         encoder = hub.Gemma4VisionEncoder(**SIGHT, head_dim=4, position_embedding_size=16)
         return decoder(
-            "Gemma4", vision_encoder=encoder, use_vision_bidirectional_attention=True, **SIZE
+            "Gemma4",
+            vision_encoder=encoder,
+            use_vision_bidirectional_attention=True,
+            sliding_window_size=5,
+            **SIZE,
         )
     keras.utils.set_random_seed(0)
     vit = {"vit_patch_size": 4, "vit_num_heads": 1, "vit_hidden_dim": 4, "vit_num_layers": 1}
@@ -113,7 +122,7 @@ def test_paligemma_reads_its_prompt_both_ways_and_its_reply_one_way():
         own = {"token_ids": ids, "padding_mask": np.ones_like(ids), "response_mask": mask}
         assert_close(
             logits[at, : ids.size],
-            lm(own | {"images": processor("paligemma")(each["images"][at])})[0],
+            lm(own | {"images": np.array(processor("paligemma")(each["images"][at]))})[0],
         )
         assert np.array(y)[at][np.array(weights)[at] > 0].tolist() == ids[mask > 0].tolist()
 
@@ -157,7 +166,7 @@ def test_generate_continues_as_the_model_was_trained(family):
                 x = {
                     "token_ids": text,
                     "padding_mask": np.ones_like(text),
-                    "images": processor(family)(files),
+                    "images": np.array(processor(family)(files)),
                 }
                 logits = task(family)(
                     x | {"response_mask": 1 * (np.arange(text.size) >= text.size - new)[None]}

@@ -113,6 +113,13 @@ def test_messages_with_image_parts_keep_their_other_values():
     assert first(table) == expected
 
 
+def test_a_part_may_store_its_image_as_datasets_does():
+    row = with_part({"type": "image", "image": {"bytes": A, "path": None}})
+    row["messages"][0]["content"][1]["image"] = {"bytes": None, "path": None}
+    content = first(pa.Table.from_pylist([row]))["messages"]["content"]
+    assert content["image"] == [[[URL_A.encode(), b""]]]
+
+
 def test_no_image_is_loaded_if_the_user_says_so():
     row = llava("gone.png") | with_part({"type": "image", "url": "gone.png"})
     batch = first(written(row), image_columns=[])

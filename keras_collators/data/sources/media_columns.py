@@ -94,8 +94,10 @@ class MediaColumns:
                 samples = np.concatenate([np.zeros(0, np.float32), *values])
                 arrays[self._keys[name]] = pa.LargeListArray.from_arrays(offsets, samples)
                 arrays[SAMPLING_RATE] = pa.array([row[SAMPLING_RATE] for row in found], pa.int32())
-            else:
+            elif name in self._images:
                 arrays[self._keys[name]] = pa.array(values, kind)
+            else:
+                arrays[name] = _with_texts(rows[name], values, kind)
         return pa.record_batch([arrays[name] for name in self.schema.names], schema=self.schema)
 
     def _each(self, rows: pa.RecordBatch, work: Callable[[dict, MediaFolder], Any]) -> Iterator:
@@ -187,3 +189,23 @@ def _with_urls(kind: pa.DataType, is_part: bool = False) -> pa.DataType | None:
         keys = types.keys() & {"content", "value", "parts"} if is_message else set(types)
         changed = {k: own for k in keys if (own := _with_urls(types[k], is_message)) is not None}
     return pa.struct(types | changed) if changed else None
+
+
+def _with_texts(array: pa.Array, values: list, kind: pa.DataType) -> pa.Array:
+    """The array with the texts of `values`. Not every other type can be made anew from Python."""
+    mask = array.is_null() if array.null_count else None
+    if pa.types.is_large_list(kind):
+        offsets = np.cumsum([0, *(len(value or ()) for value in values)], dtype=np.int64)
+        items = [item for value in values for item in value or ()]
+        inner = _with_texts(array.flatten(), items, kind.value_type)
+        return pa.LargeListArray.from_arrays(offsets, inner, kind, mask=mask)
+    if pa.types.is_struct(kind) and kind.num_fields:
+        parts = [
+            _with_texts(part, [value and value[field.name] for value in values], field.type)
+            for field, part in zip(kind, array.flatten(), strict=True)
+        ]
+        return pa.StructArray.from_arrays(parts, fields=list(kind), mask=mask)
+    if kind not in (pa.string(), pa.large_string()):
+        return array
+    # A part that is no image keeps its path. In Arrow it may have a stored image of nulls.
+    return pa.array([v.get("path") if isinstance(v, dict) else v for v in values], kind)

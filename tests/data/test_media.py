@@ -312,8 +312,9 @@ def test_a_file_that_is_cut_short_is_an_error(format):
         (encoded(NOISE, format="OGG") + encoded(NOISE, format="OGG"), "several files joined"),
         (b"\0\0\0\x20ftypM4A " + bytes(99), "not WAV, FLAC, MP3, Vorbis"),
         (None, "there is no clip"),
+        (encoded(tone(16000) * [1, -1], format="MP3"), "opposite phase"),
     ],
-    ids=["empty", "NaN", "two MP3s", "two Oggs", "M4A", "null"],
+    ids=["empty", "NaN", "two MP3s", "two Oggs", "M4A", "null", "inverted"],
 )
 def test_a_bad_clip_is_named(content, fault):
     with pytest.raises(FAILS, match=fault):
@@ -329,6 +330,30 @@ def test_files_that_do_not_state_their_length_are_read_to_the_end():
     # The loud start has a far higher bit rate than the rest, and the first frame had the count.
     mp3 = encoded(np.append(NOISE, np.zeros(200_000)), 44100, "MP3")
     assert len(clip_of(mp3[mp3.index(b"\xff\xfb", 100) :])) >= 232_000
+
+
+@pytest.mark.parametrize(
+    ("times", "is_part"),
+    [
+        ({"offset": 0, "duration": 1.5}, True),
+        ({"start": "0.50", "end": "2.00"}, True),
+        ({"Start": 8000, "Stop": 24000}, True),
+        ({"start_time": 500, "end_time": 1000}, True),
+        ({"offset": 0, "duration": 1.9}, False),
+        ({"begin_time": 100.5, "end_time": 101.5}, False),
+        ({"start": 500, "end": 2500}, False),
+        ({"start": "dawn", "end": "dusk"}, False),
+    ],
+)
+def test_a_row_that_names_a_part_of_its_two_seconds_is_refused(times, is_part):
+    pathlib.Path("data/a.wav").write_bytes(encoded(NOISE))
+    for row in ({"audio": {"path": "a.wav", **times}}, {"audio": "a.wav", **times}):
+        if is_part:
+            with pytest.raises(FAILS, match=r"line 1 .* lasts 2\.00 s.* only a part"):
+                first(written(row), sampling_rate=8000)
+        else:
+            assert len(first(written(row), sampling_rate=8000)["audio"][0]) == 16000
+    assert len(first(written(row), sampling_rate=8000, columns=["audio"])["audio"][0]) == 16000
 
 
 def test_clips_that_are_missing_or_not_found():

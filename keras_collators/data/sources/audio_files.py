@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_collators.data.sources import audio_spans
 from keras_collators.data.sources.media_files import MediaFolder
 from keras_collators.keys import SAMPLING_RATE
 
 MAX_SAMPLES = 2**27
 _BLOCK_SAMPLES = 2**20
+# An average of n unrelated channels keeps an nth of their power. Far less means that they cancel.
+_CANCELLED = 0.01
 # What libsndfile notes when a WAV, AIFF or AU file has less sound than its header says.
 _SHORT = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
 # A program that writes to a pipe can't know the size, and gives one of about 2 or 4 GiB.
@@ -45,16 +48,18 @@ def require_libraries(function: str) -> None:
         ) from error
 
 
-def check_clip(value: Any, folder: MediaFolder, rate: int | None) -> None:
+def check_clip(value: Any, folder: MediaFolder) -> None:
     """Raises what `read_clip` would for a path, without opening it."""
     if not _has_samples(value):
         folder.check(value)
 
 
-def read_clip(value: Any, folder: MediaFolder, rate: int | None) -> tuple[np.ndarray, int]:
+def read_clip(
+    value: Any, folder: MediaFolder, rate: int | None, row: Mapping[str, Any]
+) -> tuple[np.ndarray, int]:
     """The samples, and their rate, which with no `rate` is the clip's own.
 
-    `value` is what `folder` reads, or `{"array", "sampling_rate"}`.
+    `value` is what `folder` reads, or `{"array", "sampling_rate"}`. `row` has the values beside it.
     """
     import soxr
 
@@ -76,6 +81,8 @@ def read_clip(value: Any, folder: MediaFolder, rate: int | None) -> tuple[np.nda
         raise ValueError(
             f"{name} has samples that are NaN or infinite. Mend it, or delete its row."
         )
+    for stated in (row, value) if isinstance(value, Mapping) else (row,):
+        audio_spans.refuse_part(stated, name, len(samples), int(own))
     if rate and rate != own:
         _check_length(name, len(samples) * rate // own)
         samples = soxr.resample(samples, own, rate)
@@ -119,6 +126,7 @@ def _decoded(content: bytes, name: str) -> _Decoded:
     import soundfile
 
     stream, blocks, count = io.BytesIO(content), [np.zeros(0, np.float32)], 0
+    power = 0.0  # Of the average channel, as opposed to that of the channels' average.
     try:
         with _forward_only()(stream) as file:
             size = min(_BLOCK_SAMPLES // file.channels, file.frames + 1)
@@ -126,13 +134,25 @@ def _decoded(content: bytes, name: str) -> _Decoded:
                 _check_length(name, count := count + len(block))
                 # NumPy's own mean is ten times as slow along so short an axis.
                 blocks.append(functools.reduce(np.add, block.T) / np.float32(file.channels))
+                power += _power(block) / file.channels if file.channels > 1 else 0
             facts = file.samplerate, file.format, file.frames, file.extra_info
     except soundfile.LibsndfileError as error:
         raise ValueError(
             f"{name} is damaged, cut short, or not WAV, FLAC, MP3, Vorbis or Opus (error "
             f"{error.code}). Convert AAC, M4A, WebM and others first: ffmpeg -i FILE NEW.flac"
         ) from None
-    return _Decoded(np.concatenate(blocks), *facts, stream.tell())
+    samples = np.concatenate(blocks)
+    if power and _power(samples) < power * _CANCELLED:
+        raise ValueError(
+            f"{name} has channels in opposite phase, whose average is nearly silent. Keep one of "
+            "them, as with: ffmpeg -i FILE -af 'pan=mono|c0=c0' NEW.flac"
+        )
+    return _Decoded(samples, *facts, stream.tell())
+
+
+def _power(samples: np.ndarray) -> float:
+    # np.dot would wake the threads of BLAS, which takes longer than the sum.
+    return float(np.einsum("i,i", samples.ravel(), samples.ravel()))
 
 
 @functools.cache

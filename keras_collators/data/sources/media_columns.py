@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from keras_collators.data.sources import audio_files, media_rows
+from keras_collators.data.sources import audio_files, audio_spans, media_rows
 from keras_collators.data.sources.arrow_types import LISTS
 from keras_collators.data.sources.media_choice import MediaOptions
 from keras_collators.data.sources.media_files import MediaFolder
@@ -52,7 +52,10 @@ class MediaColumns:
         for field in schema if options.reads_parts else ():
             if field.name not in self._types and (kind := _with_urls(field.type)) is not None:
                 self._types[field.name] = kind
-        self._stored_rate = [SAMPLING_RATE] * bool(self._clips and SAMPLING_RATE in schema.names)
+        about_clips = {SAMPLING_RATE, *audio_spans.KEYS} if self._clips else set()
+        self._beside = [
+            n for n in schema.names if n.casefold() in about_clips and n not in self._types
+        ]
         self._keys = {name: name for name in schema.names} | self._images | self._clips
         types = {self._keys[f.name]: self._types.get(f.name, f.type) for f in schema}
         self.schema = pa.schema(types | ({SAMPLING_RATE: pa.int32()} if self._clips else {}))
@@ -75,7 +78,7 @@ class MediaColumns:
 
         def check_row(row: dict, folder: MediaFolder) -> None:
             for name in self._clips:
-                self._clip(row, name, folder, audio_files.check_clip)
+                self._clip(row, name, lambda value: audio_files.check_clip(value, folder))
             media_rows.check_images(row, folder, self._images)
 
         for _ in self._each(rows, check_row):
@@ -101,7 +104,7 @@ class MediaColumns:
         return pa.record_batch([arrays[name] for name in self.schema.names], schema=self.schema)
 
     def _each(self, rows: pa.RecordBatch, work: Callable[[dict, MediaFolder], Any]) -> Iterator:
-        own = rows.select([*self._types, *self._stored_rate]).to_pylist()
+        own = rows.select([*self._types, *self._beside]).to_pylist()
         for number, row in zip(rows[_NUMBER].to_pylist(), own, strict=True):
             file, place = self._origins(number)
             row |= {k: value for k, value in self._stand_ins.items() if media_rows.is_blank(row[k])}
@@ -114,7 +117,10 @@ class MediaColumns:
                 raise ValueError(f"{self._function}: {place()}: {error}{way_out}") from None
 
     def _load_row(self, row: dict, folder: MediaFolder) -> dict:
-        clips = {name: self._clip(row, name, folder, audio_files.read_clip) for name in self._clips}
+        def read(value: Any) -> tuple[np.ndarray, int]:
+            return audio_files.read_clip(value, folder, self._options.sampling_rate, row)
+
+        clips = {name: self._clip(row, name, read) for name in self._clips}
         for name in self._images:
             if self._types[name] != _IMAGE and not isinstance(row[name], list):
                 row[name] = [] if row[name] is None else [row[name]]
@@ -124,14 +130,14 @@ class MediaColumns:
             row[name], row[SAMPLING_RATE] = clip or nothing
         return row
 
-    def _clip(self, row: dict, name: str, folder: MediaFolder, work: Callable) -> Any:
+    def _clip(self, row: dict, name: str, work: Callable[[Any], Any]) -> Any:
         """Takes the clip out of the row. Gives None if there is none, and that is allowed."""
         value = row.pop(name)
         try:
             if not media_rows.is_blank(value):
                 if isinstance(value, list):
                     value = {"array": value, SAMPLING_RATE: row.get(SAMPLING_RATE)}
-                return work(value, folder, self._options.sampling_rate)
+                return work(value)
             if name in self._may_be_empty:
                 return None
             raise ValueError(

@@ -294,6 +294,22 @@ def test_samples_in_the_table_are_resampled_from_their_own_rate():
 
 
 NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, 32000).astype(np.float32)
+ID3V1, ID3V2 = b"TAG" + bytes(125), b"ID3\3\0\0\0\0\1\0" + bytes(128)
+
+
+def with_size(size):
+    return encoded(NOISE)[:40] + size.to_bytes(4, "little") + encoded(NOISE)[44:]
+
+
+def uncounted(samples, rate):
+    """An MP3 file without its first frame, which counts the others."""
+    mp3 = encoded(samples, rate, "MP3")
+    return mp3[mp3.index(b"\xff\xfb", 100) :]
+
+
+def without_a_page():
+    pages = encoded(np.tile(NOISE, 3), format="OGG").split(b"OggS")
+    return b"OggS".join(pages[:4] + pages[5:])
 
 
 @pytest.mark.parametrize("format", ["WAV", "RF64", "AIFF", "FLAC", "MP3", "OGG"])
@@ -310,11 +326,19 @@ def test_a_file_that_is_cut_short_is_an_error(format):
         (encoded(np.array([0.0, np.nan]), subtype="FLOAT"), "NaN or infinite"),
         (encoded(NOISE, format="MP3") * 2, "several files joined"),
         (encoded(NOISE, format="OGG") + encoded(NOISE, format="OGG"), "several files joined"),
+        (encoded(NOISE, format="MP3") + ID3V1 + encoded(NOISE[:8000], format="MP3"), "joined"),
+        (uncounted(NOISE, 44100) + encoded(NOISE, format="MP3"), "joined"),
+        (with_size(4000), "goes on for 60,000 bytes after the 0.12 s"),
+        (without_a_page(), "has gaps"),
+        (
+            encoded(NOISE, subtype="PCM_32").replace(b" \0data", b"\x18\0data"),
+            "24-bit samples in 4",
+        ),
         (b"\0\0\0\x20ftypM4A " + bytes(99), "not WAV, FLAC, MP3, Vorbis"),
         (None, "there is no clip"),
         (encoded(tone(16000) * [1, -1], format="MP3"), "opposite phase"),
     ],
-    ids=["empty", "NaN", "two MP3s", "two Oggs", "M4A", "null", "inverted"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_clip_is_named(content, fault):
     with pytest.raises(FAILS, match=fault):
@@ -322,14 +346,20 @@ def test_a_bad_clip_is_named(content, fault):
 
 
 def test_files_that_do_not_state_their_length_are_read_to_the_end():
-    wav, flac = bytearray(encoded(NOISE)), bytearray(encoded(NOISE, format="FLAC"))
-    wav[4:8] = wav[40:44] = b"\xff" * 4
+    flac = bytearray(encoded(NOISE, format="FLAC"))
     flac[22:26] = bytes(4)
-    for content in (wav, flac):
+    for content in (flac, *map(with_size, [0, 2 * 10**9, 2**32 - 1])):
         np.testing.assert_allclose(clip_of(bytes(content)), NOISE, atol=1e-4)
-    # The loud start has a far higher bit rate than the rest, and the first frame had the count.
-    mp3 = encoded(np.append(NOISE, np.zeros(200_000)), 44100, "MP3")
-    assert len(clip_of(mp3[mp3.index(b"\xff\xfb", 100) :])) >= 232_000
+    # The loud start has a far higher bit rate than the rest.
+    assert len(clip_of(uncounted(np.append(NOISE, np.zeros(200_000)), 44100))) >= 232_000
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC", "MP3", "OGG"])
+def test_tags_change_nothing(format):
+    content, picture = encoded(NOISE, format=format), np.random.default_rng(0).bytes(9000)
+    own = {"WAV": b"id3 " + (9000).to_bytes(4, "little") + picture, "MP3": b"APETAGEX" + picture}
+    tagged = ID3V2 + bytes(9) + content + own.get(format, b"") + ID3V1
+    np.testing.assert_array_equal(clip_of(tagged), clip_of(content))
 
 
 @pytest.mark.parametrize(

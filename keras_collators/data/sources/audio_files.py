@@ -1,18 +1,13 @@
-"""Clips in any format that libsndfile reads, as one channel of floats at the rate asked for.
-
-libsndfile gives what it can of a damaged file, and of some sound ones only the start. Either would
-part a clip from its transcript in silence, so most of this is about getting the whole or an error.
-"""
+"""Clips in any format that libsndfile reads, as one channel of floats at the rate asked for."""
 
 import functools
 import io
-import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from keras_collators.data.sources import audio_spans
+from keras_collators.data.sources import audio_containers, audio_spans
 from keras_collators.data.sources.media_files import MediaFolder
 from keras_collators.keys import SAMPLING_RATE
 
@@ -20,22 +15,7 @@ MAX_SAMPLES = 2**27
 _BLOCK_SAMPLES = 2**20
 # An average of n unrelated channels keeps an nth of their power. Far less means that they cancel.
 _CANCELLED = 0.01
-# What libsndfile notes when a WAV, AIFF or AU file has less sound than its header says.
-_SHORT = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
-# A program that writes to a pipe can't know the size, and gives one of about 2 or 4 GiB.
-_UNKNOWN_SIZE = 0x7F000000
-_SECOND_OGG = re.compile(rb"OggS\x00[\x04\x05].*?OggS\x00\x02", re.DOTALL)
-_MP3_START = re.compile(rb"ID3|\xff[\xe0-\xff]")
-_MP3_FRAME_BYTES = 2881  # The most that one can have.
-
-
-class _Decoded(NamedTuple):
-    samples: np.ndarray
-    rate: int
-    format: str
-    stated_samples: int
-    notes: str
-    bytes_read: int
+_SILENT = 1e-6  # The power of a sample at -60 dB.
 
 
 def require_libraries(function: str) -> None:
@@ -94,35 +74,16 @@ def _has_samples(value: Any) -> bool:
 
 
 def _whole(content: bytes, name: str) -> tuple[np.ndarray, int]:
+    content = audio_containers.untagged(content)
     found = _decoded(content, name)
-    is_cut = _is_noted_as_cut(found.notes)
-    is_joined = found.format == "OGG" and _SECOND_OGG.search(content)
-    if found.format == "MP3" and _states_length(content):
-        is_cut = len(found.samples) < found.stated_samples
-        rest = content[found.bytes_read :]
-        is_joined = len(rest) > 2 * _MP3_FRAME_BYTES and _MP3_START.match(rest)
-    elif found.format == "MP3" and len(found.samples) == found.stated_samples:
-        # libsndfile stops at a length that it guesses from the file's size and first bit rate,
-        # which may be 20 times the others. Behind a large blank tag, the guess is long enough.
-        size = min(20 * len(content), 2**28 - 1)
-        tag = b"ID3\3\0\0" + bytes(size >> shift & 127 for shift in (21, 14, 7, 0)) + bytes(size)
-        found = _decoded(tag + content, name)
-    elif found.format == "FLAC":  # One that does not know its length states the largest number.
-        is_cut = len(found.samples) < found.stated_samples < 2**62
-    if is_cut:
-        raise ValueError(
-            f"{name} is cut short, after {len(found.samples) / found.rate:.2f} s. Fetch it again, "
-            "or if that is all of it, encode it anew."
-        )
-    if is_joined:
-        raise ValueError(
-            f"{name} is several files joined end to end, of which only the first can be read. "
-            "Encode it anew, as with: ffmpeg -i FILE NEW.flac"
-        )
+    if mended := audio_containers.mended(content, found):
+        content, found = mended, _decoded(mended, name)
+    if fault := audio_containers.fault(content, found):
+        raise ValueError(f"{name} {fault}")
     return found.samples, found.rate
 
 
-def _decoded(content: bytes, name: str) -> _Decoded:
+def _decoded(content: bytes, name: str) -> audio_containers.Decoded:
     import soundfile
 
     stream, blocks, count = io.BytesIO(content), [np.zeros(0, np.float32)], 0
@@ -138,16 +99,17 @@ def _decoded(content: bytes, name: str) -> _Decoded:
             facts = file.samplerate, file.format, file.frames, file.extra_info
     except soundfile.LibsndfileError as error:
         raise ValueError(
-            f"{name} is damaged, cut short, or not WAV, FLAC, MP3, Vorbis or Opus (error "
-            f"{error.code}). Convert AAC, M4A, WebM and others first: ffmpeg -i FILE NEW.flac"
+            f"{name} is damaged, cut short, several files joined, or not WAV, FLAC, MP3, Vorbis or "
+            f"Opus (error {error.code}). Convert AAC, M4A, WebM and others first: "
+            "ffmpeg -i FILE NEW.flac"
         ) from None
     samples = np.concatenate(blocks)
-    if power and _power(samples) < power * _CANCELLED:
+    if power > count * _SILENT and _power(samples) < power * _CANCELLED:
         raise ValueError(
             f"{name} has channels in opposite phase, whose average is nearly silent. Keep one of "
             "them, as with: ffmpeg -i FILE -af 'pan=mono|c0=c0' NEW.flac"
         )
-    return _Decoded(samples, *facts, stream.tell())
+    return audio_containers.Decoded(samples, *facts, stream.read())
 
 
 def _power(samples: np.ndarray) -> float:
@@ -162,26 +124,6 @@ def _forward_only() -> type:
     # soundfile seeks after each read. That fails in a FLAC file of unknown length, and makes an
     # MP3 decoder forget what the next frame needs.
     return type("ForwardOnly", (soundfile.SoundFile,), {"seekable": lambda self: False})
-
-
-def _is_noted_as_cut(notes: str) -> bool:
-    # Some writers count the header's own bytes as sound.
-    sizes = [(int(stated), int(real)) for stated, real in _SHORT.findall(notes)]
-    if any(real + 64 < stated < _UNKNOWN_SIZE for stated, real in sizes):
-        return True
-    # Browsers leave the end of an Ogg stream unmarked, but they do finish its last page.
-    is_inside_page = "lacks an end-of-stream" in notes and "Junk after the last page" in notes
-    return is_inside_page or "does not match value from 'ds64'" in notes
-
-
-def _states_length(mp3: bytes) -> bool:
-    """Whether the first frame, behind any tags, is the header in which encoders count the rest."""
-    start = 0
-    while mp3.startswith(b"ID3", start):
-        start += 10 + functools.reduce(
-            lambda size, b: size << 7 | b, mp3[start + 6 : start + 10], 0
-        )
-    return bool(re.search(rb"\0(Xing|Info)\0\0\0", mp3[start : start + 64]))
 
 
 def _check_length(name: str, count: float) -> None:

@@ -307,6 +307,22 @@ def uncounted(samples, rate):
     return mp3[mp3.index(b"\xff\xfb", 100) :]
 
 
+def with_sound_in_the_header():
+    """Old encoders put the first packets of sound on the last page of Vorbis' header."""
+    _, *pages = encoded(np.tile(NOISE, 3), format="OGG").split(b"OggS")
+    a, b = pages[1:3]  # Byte 22 counts the sizes of packets, which come ahead of the packets.
+    sizes, packets = a[23 : 23 + a[22]] + b[23 : 23 + b[22]], a[23 + a[22] :] + b[23 + b[22] :]
+    pages[1:3], content = [a[:22] + bytes([len(sizes)]) + sizes + packets], b""
+    for number, page in enumerate(pages):
+        head, crc = b"OggS" + page[:14] + number.to_bytes(4, "little"), 0
+        for byte in head + bytes(4) + page[22:]:
+            crc ^= byte << 24
+            for _ in range(8):
+                crc = crc << 1 ^ 0x104C11DB7 * (crc >> 31)
+        content += head + crc.to_bytes(4, "little") + page[22:]
+    return content
+
+
 def without_a_page():
     pages = encoded(np.tile(NOISE, 3), format="OGG").split(b"OggS")
     return b"OggS".join(pages[:4] + pages[5:])
@@ -330,6 +346,7 @@ def test_a_file_that_is_cut_short_is_an_error(format):
         (uncounted(NOISE, 44100) + encoded(NOISE, format="MP3"), "joined"),
         (with_size(4000), "goes on for 60,000 bytes after the 0.12 s"),
         (without_a_page(), "has gaps"),
+        (with_sound_in_the_header(), "has sound in its header"),
         (
             encoded(NOISE, subtype="PCM_32").replace(b" \0data", b"\x18\0data"),
             "24-bit samples in 4",

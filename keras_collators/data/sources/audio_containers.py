@@ -78,6 +78,8 @@ def fault(content: bytes, found: Decoded) -> str | None:
             f"goes on for {len(rest):,} bytes after the {seconds:.2f} s that its header states. "
             + _ENCODE.format("-ignore_length 1 ")
         )
+    if "stream has extraneous header packets" in found.notes:
+        return "has sound in its header, which would be lost. " + _ENCODE.format("")
     if "Ambiguous information in 'fmt '" in found.notes:
         return "has 24-bit samples in 4 bytes each, and does not say how. Save it as 16-bit PCM."
     return None

@@ -103,6 +103,11 @@ class Seq2SeqCollator(Collator):
         # A speech model reads its audio in the place of ids, so these can only be what it writes.
         is_transcribed = INPUT_IDS in features and features.keys() & set(table.AUDIO_KEYS)
         is_laid_out = features.keys() & {*table.LABEL_KEYS, DECODER_INPUT_IDS, ATTENTION_MASK}
+        if is_transcribed and LABEL in features and features[LABEL].shape.rank == 1:
+            raise ValueError(
+                f"Seq2SeqCollator takes `{LABEL}` for the target's tokens, and it has one value "
+                "for each clip. If it is a class, rename it or leave it out of columns=[...]."
+            )
         if is_transcribed and not is_laid_out and self.decoder_start_token_id is not None:
             features = {LABELS if name == INPUT_IDS else name: f for name, f in features.items()}
         return super()._collate(features, *others, **options)

@@ -153,7 +153,8 @@ class AudioProcessor(TensorLayer):
             )
         audio, rates = batch.pop(AUDIO), [batch.pop(SAMPLING_RATE, None)]
         if isinstance(audio, Mapping):
-            audio, rates = audio.get("array"), [*rates, audio.get(SAMPLING_RATE)]
+            rates.append(audio.get(SAMPLING_RATE))
+            audio = audio.get("array")
         if audio is None or audio.dtype == tf.string:
             raise TypeError(
                 f"AudioProcessor: `audio` holds files or their paths, not samples. {fix}, and it "

@@ -21,7 +21,7 @@ def load(source: str | os.PathLike[str], subfolder: str | None, **hub: Any) -> d
     if not (settings := settings or _read(source, subfolder, _ALONE, hub)):
         raise FileNotFoundError(
             f"{_OWNER}: found no {_ALONE} for {str(source)!r}. Give the folder or the hub name of "
-            "a Whisper model. If it is private pass `token`, and load it once while the hub answers."
+            "a Whisper model. A private one needs `token`, and a first load needs the hub."
         )
     kind = settings.get("feature_extractor_type") or settings.get("image_processor_type")
     if kind != "WhisperFeatureExtractor":

@@ -145,6 +145,7 @@ def test_named_columns_and_the_metadata_of_an_image_folder():
     [
         ("gone.png", "there is no file 'gone.png'"),
         ("../outside.png", "outside .* media_root="),
+        (" ..\\outside.png", "outside .* media_root="),
         ("link.png", "outside .* media_root="),
         ("pics", "is a folder"),
         ("https://example.com/a.png", "never fetched"),
@@ -157,6 +158,13 @@ def test_a_bad_path_is_named_with_its_line_at_the_call(path, fault):
     for row in (llava(path), with_part({"type": "image_url", "image_url": {"url": path}})):
         with pytest.raises(ValueError, match=f"line 2 of '.*rows.jsonl': in column .*{fault}"):
             kc.data.from_files([good, written(llava("a.png"), row)], 1)
+
+
+def test_a_path_may_have_spaces_around_it_or_its_accents_in_the_other_form():
+    pathlib.Path("data/\xe9.png").write_bytes(A)
+    pathlib.Path("data/a\u0308.jpg").write_bytes(B)
+    rows = map(llava, ["e\u0301.png", "\xe4.jpg", " a.png "])
+    assert first(written(*rows))["image"]["bytes"] == [A, B, A]
 
 
 def test_media_root_is_where_paths_start():

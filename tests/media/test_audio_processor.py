@@ -121,7 +121,7 @@ def test_saving_exporting_and_mixed_precision(tmp_path):
     keras.config.set_dtype_policy("mixed_bfloat16")
     try:
         layer = kc.AudioProcessor(chunk_length=1, feature_size=40, frame_axis=1)
-        inputs = {"audio": keras.Input([None], dtype="float32", ragged=True)}
+        inputs = {"audio": keras.Input([None], dtype="float32", ragged=True, name="audio")}
         keras.Model(inputs, layer(inputs)).save(tmp_path / "model.keras")
         model = keras.saving.load_model(tmp_path / "model.keras")
     finally:
@@ -161,6 +161,8 @@ def test_ids_beside_audio_are_labels_only_for_a_decoder_that_has_none():
     assert "input_ids" in collator(batch | {"labels": [[7], [8]]})
     assert "input_ids" in collator(batch | {"attention_mask": [[1, 1, 1], [1, 1]]})
     assert "input_ids" in kc.Seq2SeqCollator(spec)(batch)
+    with pytest.raises(ValueError, match="If it is a class, rename it"):
+        collator(batch | {"label": [3, 4]})
 
 
 @pytest.mark.slow

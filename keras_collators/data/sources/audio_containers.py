@@ -70,8 +70,8 @@ def fault(content: bytes, found: Decoded) -> str | None:
         )
     if _is_cut(content, found):
         return (
-            f"is cut short or has gaps, and only {seconds:.2f} s of it can be read. Fetch it again, "
-            "or if that is all of it, encode it anew."
+            f"is cut short or has gaps, and only {seconds:.2f} s of it can be read. Fetch it "
+            "again, or if that is all of it, encode it anew."
         )
     if rest := _past_wav(content):
         return (

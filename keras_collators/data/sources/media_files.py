@@ -7,6 +7,7 @@ import pathlib
 import posixpath
 import re
 import stat
+import unicodedata
 import urllib.parse
 import urllib.request
 from collections.abc import Mapping
@@ -101,13 +102,10 @@ class MediaFolder:
         system, folder = self._home
         if system:
             return system, self._remote(path, asks_server)
-        place = os.path.join(folder, path)
-        # A backslash is what Windows wrote for a slash, unless a file really has one in its name.
-        if "\\" in path and (os.name == "nt" or not os.path.lexists(place)):
-            place = os.path.join(folder, path.replace("\\", "/"))
+        # Merely resolving //host/share would make Windows call that host.
+        is_share = os.name == "nt" and re.match(r"\s*[/\\]{2}", path)
+        place = os.path.join(folder, path) if is_share else _as_on_disk(folder, path)
         if not (is_stored and self._data_file is None and not self._root):
-            # Merely resolving //host/share would make Windows call that host.
-            is_share = os.name == "nt" and re.match(r"[/\\]{2}", path)
             place = place if is_share else os.path.realpath(place)
             is_foreign = os.name != "nt" and _DRIVE.match(path.replace("\\", "/"))
             real = os.path.normcase(os.path.join(os.path.normpath(place), ""))
@@ -159,6 +157,15 @@ class MediaFolder:
             f"there is no file '{_short(path)}' in '{self._home[1]}'. If the paths start in "
             "another folder, give it as media_root=."
         )
+
+
+def _as_on_disk(folder: str, path: str) -> str:
+    """The file of exactly that name, or else the one that another system would mean by it."""
+    # Windows writes a backslash for a slash, and macOS writes an accent apart from its letter.
+    tidy = path.strip().replace("\\", "/")
+    spellings = [path, tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)]
+    places = [os.path.join(folder, spelling) for spelling in dict.fromkeys(spellings)]
+    return places[0] if len(places) == 1 else next(filter(os.path.lexists, places), places[1])
 
 
 def _source(value: Any) -> tuple[bytes | str, str]:

@@ -14,8 +14,9 @@ from keras_collators.inspection import evidence, flags, masks
 from keras_collators.inspection.ledger import Balance, Ledger
 from keras_collators.inspection.report import Audit
 from keras_collators.inspection.texts import Audited, read_vocabulary
-from keras_collators.keys import BRANCH_IDS, INPUT_IDS, KL_MASK
+from keras_collators.keys import BRANCH_IDS, INPUT_IDS, KL_MASK, VISION_MASK
 from keras_collators.layers.collator import Collator
+from keras_collators.ops.image_spans import ImageSpans
 from keras_collators.training import tasks
 from keras_collators.training.batches import Batch, Collated, to_tensors
 from keras_collators.training.preference import sides
@@ -43,7 +44,8 @@ def describe(
             A masked dataset that isn't endless is read twice, to compare two epochs.
         tokenizer: As for a collator.
         task: One of `FitFormat`'s, which says what counts as a target.
-        max_batches: The most to read in a pass. By default 100, and more if there is a source.
+        max_batches: The most to read in a pass. By default 100, or with a source 2,000, up to
+            4 million cells.
         training: False for validation batches, whose masks should stay the same.
         source: The tokenized examples that went into the collator, to count the targets going in.
             The outputs of `kc.data.pack`, `kc.data.collate` and a store's `packed` know theirs.
@@ -90,7 +92,7 @@ def describe(
     for batch in read(stream, most):
         tally.add(batch)
         if ledger:
-            ledger.add(batch.alone)
+            ledger.add(batch)
         is_enough = (
             tally.totals["batches"] >= _BATCHES and tally.totals["cells"] > _CELLS_WITH_SOURCE
         )
@@ -175,6 +177,8 @@ class _Tally:
             totals.update(maskable=row.tokens, hidden=row.hidden)
             self.repeats.add(row)
         totals.update(batches=1, packed=int(batch.is_packed))
+        if VISION_MASK in batch.batch:
+            totals.update(images=int(np.sum(ImageSpans(batch.batch.dense(VISION_MASK)).opens)))
         totals["knows_unknown"] = batch.vocabulary.unknown_id is not None
         self._targets.append(counts)
         self._cuts.append(_told_cuts(batch))
@@ -199,6 +203,7 @@ class _Tally:
             complete=complete,
             rows=found["rows"],
             tokens=tokens,
+            images=totals.get("images"),
             lengths=lengths,
             padding_share=_share(totals["cells"] - tokens, totals["cells"]) or 0.0,
             full_rows=sum(self._filled[widest] for widest in self._widths.items()),

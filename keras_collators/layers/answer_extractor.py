@@ -1,7 +1,7 @@
 """From a span model's logits back to text."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -16,6 +16,7 @@ from keras_collators.keys import (
     CONTEXT_MASK,
     OFFSET_MAPPING,
 )
+from keras_collators.keywords import LayerOptions
 from keras_collators.layers.predictions import SAMPLES, PredictionReader
 from keras_collators.ops import answers, checks, rows
 from keras_collators.ops.rows import Feature
@@ -43,6 +44,9 @@ class AnswerExtractor(PredictionReader):
     >>> batch |= {"start_logits": [[9.0, 2.0, 1.0]], "end_logits": [[9.0, 2.0, 1.0]]}
     >>> kc.AnswerExtractor()(batch)["answer_text"].numpy().tolist()
     [b'Ada']
+
+    `overflow_to_sample_mapping` counts within one call of the tokenizer, so for windows from
+    several calls pass an id through, and name it in `group_by`. The layer runs on the host.
     """
 
     def __init__(
@@ -51,7 +55,7 @@ class AnswerExtractor(PredictionReader):
         max_answer_length: int = 30,
         null_score_diff_threshold: float | None = None,
         group_by: str | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**kwargs)
         check, threshold = Arguments(self), null_score_diff_threshold

@@ -1,6 +1,6 @@
 """BERT's objective."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -10,6 +10,7 @@ from keras_collators.features import documents
 from keras_collators.features.batch import Batch
 from keras_collators.keys import CHINESE_REF, INPUT_IDS, LABELS, WORD_IDS
 from keras_collators.layers.collation import Outputs
+from keras_collators.layers.options import RandomOptions
 from keras_collators.layers.random_collator import RandomCollator
 from keras_collators.ops import labels, replacement, rows, selection, vocabulary, words
 from keras_collators.ops.draws import Draws, chance, draw
@@ -41,6 +42,9 @@ class MaskedLMCollator(RandomCollator):
     >>> batch = kc.MaskedLMCollator(spec, **everything)([[1, 5, 6, 2]])
     >>> batch["input_ids"].numpy().tolist(), batch["labels"].numpy().tolist()
     ([[1, 3, 3, 2]], [[-100, 5, 6, -100]])
+
+    `min_predictions` and `max_predictions` favour no part of the row. With whole words, the share
+    of tokens stays `mlm_probability`, and each piece is masked, replaced or kept on its own.
     """
 
     may_read = {CHINESE_REF: "target"}
@@ -56,7 +60,7 @@ class MaskedLMCollator(RandomCollator):
         whole_word_mask: bool = False,
         min_predictions: int = 0,
         max_predictions: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[RandomOptions],
     ) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)

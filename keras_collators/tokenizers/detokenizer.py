@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import numpy as np
@@ -12,6 +12,7 @@ from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
 from keras_collators.features import conversion
 from keras_collators.keys import ATTENTION_MASK, INPUT_IDS
+from keras_collators.keywords import LayerOptions
 from keras_collators.ops import checks, stripping
 from keras_collators.ops.labels import IGNORED
 from keras_collators.tokenizers import foreign
@@ -39,9 +40,19 @@ class Detokenizer(TensorLayer):
     >>> detokenizer = kc.Detokenizer(kc.Tokenizer.from_vocabulary(pieces))
     >>> detokenizer([[2, 5, 4, 6, 7, 3, 0], [-100, 4]]).numpy().tolist()
     [b'[CLS] playing! [SEP]', b'']
+
+    Byte-level BPE round-trips exactly, if its vocabulary has all 256 bytes. SmolLM2's lacks some,
+    such as those of rare control characters, and drops them as `tokenizers` does. WordPiece and
+    SentencePiece give back normalised text, which for Llama 2, Mistral and Gemma keeps all
+    indentation.
+
+    With byte fallback, as in Llama 2 and Gemma, `tokenizers` also gives U+FFFD for every byte token
+    next to half a character, and `sentencepiece` does not. Each is followed for its own files.
     """
 
-    def __init__(self, tokenizer: Any, *, skip_special_tokens: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, *, skip_special_tokens: bool = False, **kwargs: Unpack[LayerOptions]
+    ) -> None:
         super().__init__(**kwargs)
         self.supports_jit = False
         self.skip_special_tokens = Arguments(self).flag("skip_special_tokens", skip_special_tokens)

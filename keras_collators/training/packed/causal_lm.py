@@ -1,11 +1,12 @@
 """Models that give each document of a packed row the logits that it has alone."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 from keras import ops
 
 from keras_collators.keys import BRANCH_IDS, DOCUMENT_IDS, TOKEN_IDS
+from keras_collators.keywords import LayerOptions
 from keras_collators.migrations import packed_gpt2
 from keras_collators.training.backend import Tensor
 from keras_collators.training.packed.attention import document_attention_mask
@@ -20,8 +21,8 @@ class PackedCausalLM(PackedDecoder):
     """Runs a KerasHub decoder on packed or flattened rows, each document as if it were alone.
 
     The layers and weights are shared, so fitting this model trains the one it was given, which can
-    then `generate`. A multimodal Gemma runs on text alone. For GPT-2 and OPT, a document longer
-    than `max_sequence_length` is an error, or under XLA makes its row's logits NaN.
+    then `generate`. For GPT-2 and OPT, a document longer than `max_sequence_length` is an error, or
+    under XLA makes its row's logits NaN.
 
     Args:
         backbone: A backbone, or a `CausalLM`, whose preprocessor is not used. Recurrent models and
@@ -35,10 +36,21 @@ class PackedCausalLM(PackedDecoder):
     only a chunk of them at a time. Given `branch_ids`, each answer of a shared prompt is blind to
     the others, and the logits just before it are those that follow the prompt.
 
+    Gemma 3 and Gemma 4 also take `vision_mask` and `pixel_values` `[batch, slots, ...]`, and the
+    latter `pixel_position_ids`. A row's n-th run of placeholders gets the image in its n-th slot.
+
     >>> import keras_hub
     >>> model = kc.PackedCausalLM(keras_hub.models.LlamaBackbone(50, 1, 2, 8, 16, 1))
     >>> model({"token_ids": np.array([[7, 8, 9]]), "document_ids": np.array([[1, 1, 2]])}).shape
     TensorShape([1, 3, 50])
+
+    Positions with no target are not scored, except under XLA and JAX, where shapes are fixed. With
+    `remat`, both passes draw the same dropout, and the experts' loss counts once. Blocks of one
+    kind then share a graph, so on TensorFlow the first step also comes sooner.
+
+    A .keras file keeps LoRA's factors, what is frozen and the optimizer, so training goes on from
+    it exactly. With an int8 head, LoRA learns only through this model or `DPOModel`, since Keras's
+    own head stops the gradient.
     """
 
     fit_task = "causal_lm"
@@ -49,7 +61,7 @@ class PackedCausalLM(PackedDecoder):
         *,
         final_logit_cap: float | None = None,
         remat: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         super().__init__(backbone, remat, **kwargs)
         self.final_logit_cap = final_logit_cap or getattr(backbone, "final_logit_cap", None)

@@ -113,6 +113,13 @@ def test_messages_with_image_parts_keep_their_other_values():
     assert first(table) == expected
 
 
+def test_a_part_may_store_its_image_as_datasets_does():
+    row = with_part({"type": "image", "image": {"bytes": A, "path": None}})
+    row["messages"][0]["content"][1]["image"] = {"bytes": None, "path": None}
+    content = first(pa.Table.from_pylist([row]))["messages"]["content"]
+    assert content["image"] == [[[URL_A.encode(), b""]]]
+
+
 def test_no_image_is_loaded_if_the_user_says_so():
     row = llava("gone.png") | with_part({"type": "image", "url": "gone.png"})
     batch = first(written(row), image_columns=[])
@@ -138,6 +145,7 @@ def test_named_columns_and_the_metadata_of_an_image_folder():
     [
         ("gone.png", "there is no file 'gone.png'"),
         ("../outside.png", "outside .* media_root="),
+        (" ..\\outside.png", "outside .* media_root="),
         ("link.png", "outside .* media_root="),
         ("pics", "is a folder"),
         ("https://example.com/a.png", "never fetched"),
@@ -150,6 +158,13 @@ def test_a_bad_path_is_named_with_its_line_at_the_call(path, fault):
     for row in (llava(path), with_part({"type": "image_url", "image_url": {"url": path}})):
         with pytest.raises(ValueError, match=f"line 2 of '.*rows.jsonl': in column .*{fault}"):
             kc.data.from_files([good, written(llava("a.png"), row)], 1)
+
+
+def test_a_path_may_have_spaces_around_it_or_its_accents_in_the_other_form():
+    pathlib.Path("data/\xe9.png").write_bytes(A)
+    pathlib.Path("data/a\u0308.jpg").write_bytes(B)
+    rows = map(llava, ["e\u0301.png", "\xe4.jpg", " a.png "])
+    assert first(written(*rows))["image"]["bytes"] == [A, B, A]
 
 
 def test_media_root_is_where_paths_start():
@@ -287,6 +302,38 @@ def test_samples_in_the_table_are_resampled_from_their_own_rate():
 
 
 NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, 32000).astype(np.float32)
+ID3V1, ID3V2 = b"TAG" + bytes(125), b"ID3\3\0\0\0\0\1\0" + bytes(128)
+
+
+def with_size(size):
+    return encoded(NOISE)[:40] + size.to_bytes(4, "little") + encoded(NOISE)[44:]
+
+
+def uncounted(samples, rate):
+    """An MP3 file without its first frame, which counts the others."""
+    mp3 = encoded(samples, rate, "MP3")
+    return mp3[mp3.index(b"\xff\xfb", 100) :]
+
+
+def with_sound_in_the_header():
+    """Old encoders put the first packets of sound on the last page of Vorbis' header."""
+    _, *pages = encoded(np.tile(NOISE, 3), format="OGG").split(b"OggS")
+    a, b = pages[1:3]  # Byte 22 counts the sizes of packets, which come ahead of the packets.
+    sizes, packets = a[23 : 23 + a[22]] + b[23 : 23 + b[22]], a[23 + a[22] :] + b[23 + b[22] :]
+    pages[1:3], content = [a[:22] + bytes([len(sizes)]) + sizes + packets], b""
+    for number, page in enumerate(pages):
+        head, crc = b"OggS" + page[:14] + number.to_bytes(4, "little"), 0
+        for byte in head + bytes(4) + page[22:]:
+            crc ^= byte << 24
+            for _ in range(8):
+                crc = crc << 1 ^ 0x104C11DB7 * (crc >> 31)
+        content += head + crc.to_bytes(4, "little") + page[22:]
+    return content
+
+
+def without_a_page():
+    pages = encoded(np.tile(NOISE, 3), format="OGG").split(b"OggS")
+    return b"OggS".join(pages[:4] + pages[5:])
 
 
 @pytest.mark.parametrize("format", ["WAV", "RF64", "AIFF", "FLAC", "MP3", "OGG"])
@@ -303,10 +350,20 @@ def test_a_file_that_is_cut_short_is_an_error(format):
         (encoded(np.array([0.0, np.nan]), subtype="FLOAT"), "NaN or infinite"),
         (encoded(NOISE, format="MP3") * 2, "several files joined"),
         (encoded(NOISE, format="OGG") + encoded(NOISE, format="OGG"), "several files joined"),
+        (encoded(NOISE, format="MP3") + ID3V1 + encoded(NOISE[:8000], format="MP3"), "joined"),
+        (uncounted(NOISE, 44100) + encoded(NOISE, format="MP3"), "joined"),
+        (with_size(4000), "goes on for 60,000 bytes after the 0.12 s"),
+        (without_a_page(), "has gaps"),
+        (with_sound_in_the_header(), "has sound in its header"),
+        (
+            encoded(NOISE, subtype="PCM_32").replace(b" \0data", b"\x18\0data"),
+            "24-bit samples in 4",
+        ),
         (b"\0\0\0\x20ftypM4A " + bytes(99), "not WAV, FLAC, MP3, Vorbis"),
         (None, "there is no clip"),
+        (encoded(tone(16000) * [1, -1], format="MP3"), "opposite phase"),
     ],
-    ids=["empty", "NaN", "two MP3s", "two Oggs", "M4A", "null"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_clip_is_named(content, fault):
     with pytest.raises(FAILS, match=fault):
@@ -314,14 +371,44 @@ def test_a_bad_clip_is_named(content, fault):
 
 
 def test_files_that_do_not_state_their_length_are_read_to_the_end():
-    wav, flac = bytearray(encoded(NOISE)), bytearray(encoded(NOISE, format="FLAC"))
-    wav[4:8] = wav[40:44] = b"\xff" * 4
+    flac = bytearray(encoded(NOISE, format="FLAC"))
     flac[22:26] = bytes(4)
-    for content in (wav, flac):
+    for content in (flac, *map(with_size, [0, 2 * 10**9, 2**32 - 1])):
         np.testing.assert_allclose(clip_of(bytes(content)), NOISE, atol=1e-4)
-    # The loud start has a far higher bit rate than the rest, and the first frame had the count.
-    mp3 = encoded(np.append(NOISE, np.zeros(200_000)), 44100, "MP3")
-    assert len(clip_of(mp3[mp3.index(b"\xff\xfb", 100) :])) >= 232_000
+    # The loud start has a far higher bit rate than the rest.
+    assert len(clip_of(uncounted(np.append(NOISE, np.zeros(200_000)), 44100))) >= 232_000
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC", "MP3", "OGG"])
+def test_tags_change_nothing(format):
+    content, picture = encoded(NOISE, format=format), np.random.default_rng(0).bytes(9000)
+    own = {"WAV": b"id3 " + (9000).to_bytes(4, "little") + picture, "MP3": b"APETAGEX" + picture}
+    tagged = ID3V2 + bytes(9) + content + own.get(format, b"") + ID3V1
+    np.testing.assert_array_equal(clip_of(tagged), clip_of(content))
+
+
+@pytest.mark.parametrize(
+    ("times", "is_part"),
+    [
+        ({"offset": 0, "duration": 1.5}, True),
+        ({"start": "0.50", "end": "2.00"}, True),
+        ({"Start": 8000, "Stop": 24000}, True),
+        ({"start_time": 500, "end_time": 1000}, True),
+        ({"offset": 0, "duration": 1.9}, False),
+        ({"begin_time": 100.5, "end_time": 101.5}, False),
+        ({"start": 500, "end": 2500}, False),
+        ({"start": "dawn", "end": "dusk"}, False),
+    ],
+)
+def test_a_row_that_names_a_part_of_its_two_seconds_is_refused(times, is_part):
+    pathlib.Path("data/a.wav").write_bytes(encoded(NOISE))
+    for row in ({"audio": {"path": "a.wav", **times}}, {"audio": "a.wav", **times}):
+        if is_part:
+            with pytest.raises(FAILS, match=r"line 1 .* lasts 2\.00 s.* only a part"):
+                first(written(row), sampling_rate=8000)
+        else:
+            assert len(first(written(row), sampling_rate=8000)["audio"][0]) == 16000
+    assert len(first(written(row), sampling_rate=8000, columns=["audio"])["audio"][0]) == 16000
 
 
 def test_clips_that_are_missing_or_not_found():

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from keras_collators.chat.chat_tokenizer import ChatTokenizer
 
 _CLOCK = "strftime_now"
+_FLAGS = {"true": True, "false": False}
 
 
 class ChatRowEncoder:
@@ -111,6 +112,7 @@ class ChatRowEncoder:
         if self._listed is not None:
             wanted = (n for n in row if str(n).lower() in self._listed or n in spellings.kept)
             row = {name: row[name] for name in wanted}
+        row = {name: _as_flag(name, value, spellings) for name, value in row.items()}
         parsed, failures = python_input.parse(PythonRows([row]), spellings, settings)
         if failures:
             lacks_one = "no message" in failures[0] or failures[0] == complaints.ANSWER_ALONE
@@ -162,6 +164,13 @@ def _without_emptied(found: RenderedRows, count: int, limit: int, reach: int) ->
     return RenderedRows(
         {n: tf.gather(v, good) for n, v in features.items()}, sources[good], failures
     )
+
+
+def _as_flag(column: str, value: Any, spellings: names.Spellings) -> Any:
+    """A CSV file has no other way to write a `label` of true or false."""
+    flag = _FLAGS.get(value.lower()) if type(value) is str and len(value) < 6 else None
+    is_label = flag is not None and LABEL in spellings.of_row({column: True})
+    return flag if is_label and column not in spellings.kept else value
 
 
 def _is_read(column: str, spellings: names.Spellings) -> bool:

@@ -222,3 +222,14 @@ def test_kto_has_no_reward_for_a_label_that_never_came():
     ).all()
     with pytest.raises(ValueError, match="KTO has no pairs. Watch kc.RewardMargin"):
         kc.RewardAccuracy()(y, ratios, weights)
+
+
+@pytest.mark.parametrize("loss", [kc.SimPOLoss(), kc.ORPOLoss()])
+def test_a_pair_s_weight_counts_when_it_is_alone_in_its_batch(loss):
+    def value(weight):
+        pair = {"prompt_ids": [[1]], "chosen_ids": [[3]], "rejected_ids": [[4, 5]]}
+        batch = kc.PreferenceCollator(SPEC)(pair | {"loss_weights": [weight]})
+        _, y, weights = kc.FitFormat("preference")(batch)
+        return float(loss(y, np.zeros((*y.shape[:2], judged.VOCABULARY), np.float32), weights))
+
+    assert value(0.25) == pytest.approx(value(1.0) / 4)

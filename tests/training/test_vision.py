@@ -50,7 +50,8 @@ def alone(family, ids, mask, files):
     x |= {"position_ids": np.arange(ids.size)[None], "vision_indices": np.flatnonzero(mask)[None]}
     pixels = processor(family)(list(files or [WIDE]))
     if family == "gemma3":
-        x["images"] = np.array(pixels)[None, : len(files)]
+        x["images"] = np.array(pixels)[None]
+        x["vision_indices"] = x["vision_indices"] if files else np.zeros((1, 4), "int32")
     else:
         x |= {key: np.array(value)[None, : len(files)] for key, value in pixels.items()}
     return np.array(lm({key: x[key] for key in lm.input}))[0]

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -97,7 +98,11 @@ class _Writer:
     def _begin(self, features: Mapping[str, FlatFeature]) -> None:
         for number, (name, feature) in enumerate(sorted(features.items())):
             # A column's name is the user's text, and may be no name for a file.
-            stem = name if name in table.KEYS and "." not in name else f"feature-{number}"
+            stem = (
+                name
+                if name in table.KEYS and re.fullmatch("[a-z_]+", name)
+                else f"feature-{number}"
+            )
             offsets = [f"{stem}.offsets{axis}" for axis in range(len(feature.lengths))]
             own = {"dtype": feature.dtype, "values": f"{stem}.bin", "offsets": offsets}
             self.features[name] = own

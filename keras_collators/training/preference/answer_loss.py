@@ -58,6 +58,11 @@ def on_both_sides(rewards: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return rewards, ops.stack([weights, weights])
 
 
+def mean_of_weighed(losses: Tensor, weights: Tensor, **options: Tensor) -> Tensor:
+    """Divides by how many have a weight. By the weights' sum, that of a lone pair would cancel."""
+    return reduced(losses * weights, ops.cast(ops.not_equal(weights, 0), "float32"), **options)
+
+
 def smoothed_logistic(logits: Tensor, smoothing: float) -> Tensor:
     """The cross-entropy of a preference that is the wrong way round with this probability."""
     return -(1 - smoothing) * ops.log_sigmoid(logits) - smoothing * ops.log_sigmoid(-logits)
@@ -65,4 +70,4 @@ def smoothed_logistic(logits: Tensor, smoothing: float) -> Tensor:
 
 def supervised_loss(pairs: ScoredPairs) -> Tensor:
     """The mean cross-entropy over the tokens of all chosen answers."""
-    return reduced(-pairs.log_probs, ops.where(pairs.is_first, pairs.token_weights, 0.0))
+    return mean_of_weighed(-pairs.log_probs, ops.where(pairs.is_first, pairs.token_weights, 0.0))

@@ -7,9 +7,9 @@ from keras import ops
 
 from keras_collators.arguments import Arguments
 from keras_collators.training.backend import Tensor
-from keras_collators.training.losses import reduced
 from keras_collators.training.preference.answer_loss import (
     PairLoss,
+    mean_of_weighed,
     on_both_sides,
     smoothed_logistic,
     supervised_loss,
@@ -87,7 +87,7 @@ class DPOLoss(PairLoss):
         # With no answer left a batch has no gradient, and the loss of a margin of 0.
         at_zero = self._of_margin(ops.zeros((), "float32"))
         losses = self._of_margin(ratios[0] - ratios[1])
-        return reduced(losses, pairs.weights, empty=at_zero, plus=more)
+        return mean_of_weighed(losses, pairs.weights, empty=at_zero, plus=more)
 
     def _of_margin(self, margin: Tensor) -> Tensor:
         logits, flipped = self.beta * margin, self.label_smoothing

@@ -7,9 +7,9 @@ from keras import ops
 
 from keras_collators.arguments import Arguments
 from keras_collators.training.backend import Tensor
-from keras_collators.training.losses import over_replicas, reduced
+from keras_collators.training.losses import over_replicas
 from keras_collators.training.preference import channels
-from keras_collators.training.preference.answer_loss import PairLoss
+from keras_collators.training.preference.answer_loss import PairLoss, mean_of_weighed
 from keras_collators.training.preference.scored_answers import ScoredPairs
 from keras_collators.training.tasks import UNPAIRED
 
@@ -65,7 +65,7 @@ class KTOLoss(PairLoss):
         gain = self.beta * (ratios[0] - ops.relu(ops.divide_no_nan(sums[0], sums[1])))
         good = self.desirable_weight * ops.sigmoid(-gain)
         bad = self.undesirable_weight * ops.sigmoid(gain)
-        return reduced(ops.where(is_good, good, bad), pairs.weights, empty=0.5)
+        return mean_of_weighed(ops.where(is_good, good, bad), pairs.weights, empty=0.5)
 
     def rewards(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
         own, is_good = self.beta * pairs.log_ratios()[0], pairs.value(channels.IS_GOOD)[0]

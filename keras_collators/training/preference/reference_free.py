@@ -7,9 +7,9 @@ from keras import ops
 
 from keras_collators.arguments import Arguments
 from keras_collators.training.backend import Tensor
-from keras_collators.training.losses import reduced
 from keras_collators.training.preference.answer_loss import (
     PairLoss,
+    mean_of_weighed,
     on_both_sides,
     smoothed_logistic,
     supervised_loss,
@@ -62,7 +62,7 @@ class SimPOLoss(_MeanLogProbLoss):
     def of_pairs(self, pairs: ScoredPairs) -> Tensor:
         rewards, weights = self.rewards(pairs)
         losses = smoothed_logistic(rewards[0] - rewards[1] - self.gamma, self.label_smoothing)
-        return reduced(losses, weights[0], empty=math.log1p(math.exp(min(self.gamma, 700))))
+        return mean_of_weighed(losses, weights[0], empty=math.log1p(math.exp(min(self.gamma, 700))))
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -93,4 +93,6 @@ class ORPOLoss(_MeanLogProbLoss):
         log_odds = means - ops.log(-ops.expm1(means))
         losses = -self.beta * ops.log_sigmoid(log_odds[0] - log_odds[1])
         empty = self.beta * math.log(2)
-        return reduced(losses, pairs.weights_of_whole, empty=empty, plus=supervised_loss(pairs))
+        return mean_of_weighed(
+            losses, pairs.weights_of_whole, empty=empty, plus=supervised_loss(pairs)
+        )

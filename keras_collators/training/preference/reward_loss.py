@@ -7,9 +7,8 @@ from keras import ops
 
 from keras_collators.arguments import Arguments
 from keras_collators.training.backend import Tensor
-from keras_collators.training.losses import reduced
 from keras_collators.training.preference import channels
-from keras_collators.training.preference.answer_loss import PairLoss, on_both_sides
+from keras_collators.training.preference.answer_loss import PairLoss, mean_of_weighed, on_both_sides
 from keras_collators.training.preference.scored_answers import ScoredPairs
 from keras_collators.training.tasks import REWARD
 
@@ -47,7 +46,7 @@ class RewardLoss(PairLoss):
         rewards, weights = self.rewards(pairs)
         losses = -ops.log_sigmoid(rewards[0] - rewards[1] - pairs.value(channels.LEAST_MARGIN)[0])
         losses += self.center_rewards_coefficient * ops.square(rewards[0] + rewards[1])
-        return reduced(losses, weights[0], empty=math.log(2))
+        return mean_of_weighed(losses, weights[0], empty=math.log(2))
 
     def rewards(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
         # The last token may be no target, as the newline after a chat's end of turn is none.

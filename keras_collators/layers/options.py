@@ -24,6 +24,7 @@ class PackingOptions(LayerOptions, total=False):
     pad_to_multiple_of: int | None
     truncation_side: str
     position_ids_start: int
+    max_images: int | None
     pad_values: PadValues | None
     features: Mapping[str, Role] | None
 

@@ -72,6 +72,9 @@ def test_a_function_shows_all_that_it_hands_on():
     assert arguments(kc.Tokenizer.from_pretrained).keys() >= tokenizer | pretrained._SETTINGS.keys()
     assert arguments(kc.FitFormat.for_model).keys() ^ arguments(kc.FitFormat) == {"model", "keys"}
     assert arguments(kc.data.prepare).keys() >= set(job._FILE_OPTIONS)
+    for processor in (kc.ImageProcessor, kc.AudioProcessor):
+        for loader in (processor.from_pretrained, processor.for_model):
+            assert arguments(loader).keys() >= arguments(processor).keys()
 
 
 def test_a_layer_and_a_subclass_keep_their_own_signatures():

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -11,8 +11,10 @@ from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
 from keras_collators.features import conversion
 from keras_collators.keys import AUDIO, INPUT_FEATURES, INPUT_IDS, SAMPLING_RATE
+from keras_collators.keywords import LayerOptions, spelled_out
 from keras_collators.media import audio_settings
 from keras_collators.media.audio_mels import LogMels
+from keras_collators.media.media_keywords import AudioOptions
 from keras_collators.ops import checks, compilation, padding, rows
 from keras_collators.ops.rows import Feature
 
@@ -58,9 +60,10 @@ class AudioProcessor(TensorLayer):
         hop_length: int = 160,
         truncation: bool = False,
         frame_axis: int = 2,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(**{"dtype": "float32", **kwargs})
+        kwargs.setdefault("dtype", "float32")
+        super().__init__(**kwargs)
         check = Arguments(self)
         self.feature_size = check.integer("feature_size", feature_size, high=1024)
         self.sampling_rate = check.integer(SAMPLING_RATE, sampling_rate, 1000, 768_000)
@@ -80,6 +83,7 @@ class AudioProcessor(TensorLayer):
         self.supports_jit = False
 
     @classmethod
+    @spelled_out
     def from_pretrained(
         cls,
         name_or_folder: str | os.PathLike[str],
@@ -89,7 +93,7 @@ class AudioProcessor(TensorLayer):
         subfolder: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         local_files_only: bool = False,
-        **options: Any,
+        **options: Unpack[AudioOptions],
     ) -> "AudioProcessor":
         """Reads the settings of a `WhisperFeatureExtractor`, and refuses any other.
 
@@ -101,10 +105,11 @@ class AudioProcessor(TensorLayer):
         found = audio_settings.load(
             name_or_folder, subfolder, local_files_only=local_files_only, **hub
         )
-        return cls(**found | options)
+        return cls(**{**found, **options})
 
     @classmethod
-    def for_model(cls, backbone: keras.Model, **options: Any) -> "AudioProcessor":
+    @spelled_out
+    def for_model(cls, backbone: keras.Model, **options: Unpack[AudioOptions]) -> "AudioProcessor":
         """Has the bins, the length and the order of axes of a KerasHub `WhisperBackbone`."""
         backbone = getattr(backbone, "backbone", backbone)
         if not any(kind.__name__ == "WhisperBackbone" for kind in type(backbone).__mro__):
@@ -112,10 +117,11 @@ class AudioProcessor(TensorLayer):
                 "AudioProcessor.for_model takes a KerasHub WhisperBackbone, not a "
                 f"{type(backbone).__name__}. For a Whisper of transformers, use from_pretrained."
             )
-        frames_a_second = options.get(SAMPLING_RATE, 16000) / options.get("hop_length", 160)
+        given: dict[str, Any] = {**options}
+        frames_a_second = given.get(SAMPLING_RATE, 16000) / given.get("hop_length", 160)
         seconds = backbone.max_encoder_sequence_length / frames_a_second
         own = {"feature_size": backbone.num_mels, "chunk_length": seconds, "frame_axis": 1}
-        return cls(**own | options)
+        return cls(**own | given)
 
     def _to_tensors(self, inputs: Any) -> Any:
         columns = conversion.to_columns(inputs)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +31,11 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "Gemma3": {**_BILINEAR, "family": "gemma3"},
     "Gemma4": {
         **GEMMA4_DEFAULTS,
-        **{"resample": "bicubic", "family": "gemma4", "do_normalize": False},
-        **{"image_mean": 0.0, "image_std": 1.0},
+        "resample": "bicubic",
+        "family": "gemma4",
+        "do_normalize": False,
+        "image_mean": 0.0,
+        "image_std": 1.0,
     },
 }
 # These classes read a bare number as the shorter side, and the others as a square.
@@ -42,7 +45,8 @@ _BY_MODEL_TYPE = {
     **{name.lower(): name for name in _DEFAULTS},
     **dict.fromkeys(("vit_mae", "vit_msn", "swin", "swinv2"), "ViT"),
     **dict.fromkeys(("resnet", "regnet", "convnextv2", "cvt"), "ConvNext"),
-    **{"dinov2": "Bit", "paligemma": "Siglip"},
+    "dinov2": "Bit",
+    "paligemma": "Siglip",
 }
 _READ_BY_ALL = (
     *("resample", "do_center_crop", "crop_size", "do_rescale", "rescale_factor"),
@@ -189,11 +193,11 @@ def from_model(model: Any) -> dict[str, Any]:
     }
 
 
-def overridden(stated: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+def overridden(stated: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """A caller's option also replaces the stated one that would contradict or silence it."""
     stated = dict(stated)
     if options.get("crop_size") is not None:
         stated.pop("do_center_crop", None)
     if "image_seq_length" in options:
         stated.pop("max_soft_tokens", None)
-    return stated | options
+    return {**stated, **options}

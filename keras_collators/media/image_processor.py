@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -12,9 +12,11 @@ from keras_collators import keys
 from keras_collators.base_layer import TensorLayer
 from keras_collators.features import conversion
 from keras_collators.features.conversion import Feature
+from keras_collators.keywords import LayerOptions, spelled_out
 from keras_collators.media import image_faults, image_pretrained, image_settings, image_values
 from keras_collators.media.image_pipeline import ImagePipeline
 from keras_collators.media.image_values import BYTES, PATH
+from keras_collators.media.media_keywords import ImageOptions
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -73,16 +75,18 @@ class ImageProcessor(TensorLayer):
         patch_size: int | None = None,
         pooling_kernel_size: int | None = None,
         max_soft_tokens: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         given = {name: value for name, value in locals().items() if name in image_settings.NAMES}
-        super().__init__(**{"dtype": "string", **kwargs})
+        kwargs.setdefault("dtype", "string")
+        super().__init__(**kwargs)
         self.supports_jit = False
         self._pipeline = ImagePipeline(image_settings.checked(given))
         for name, value in dataclasses.asdict(self._pipeline.settings).items():
             setattr(self, name, value)
 
     @classmethod
+    @spelled_out
     def from_pretrained(
         cls,
         name_or_folder: str | os.PathLike[str],
@@ -92,7 +96,7 @@ class ImageProcessor(TensorLayer):
         subfolder: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         local_files_only: bool = False,
-        **options: Any,
+        **options: Unpack[ImageOptions],
     ) -> "ImageProcessor":
         """Reads transformers' settings from a model hub name or a folder.
 
@@ -106,7 +110,8 @@ class ImageProcessor(TensorLayer):
         return cls(**image_pretrained.overridden(stated, options))
 
     @classmethod
-    def for_model(cls, model: keras.Model, **options: Any) -> "ImageProcessor":
+    @spelled_out
+    def for_model(cls, model: keras.Model, **options: Unpack[ImageOptions]) -> "ImageProcessor":
         """The processor of a KerasHub Gemma 3, Gemma 4 or PaliGemma backbone, or of its task.
 
         `options` are the class's arguments, and override what the model gives.

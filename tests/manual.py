@@ -2,11 +2,13 @@
 
 import contextlib
 import io
+import json
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 README, RECIPES = ROOT / "README.md", [ROOT / "docs/recipes.md", ROOT / "docs/alignment.md"]
+NOTEBOOK = ROOT / "examples/chat_tuning.ipynb"
 # A `text` block straight after a `python` block is what that one prints.
 _BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)
 
@@ -24,6 +26,12 @@ def blocks(page):
 def blocks_in(text):
     """`[code, printed]` for each block."""
     return [list(block) for block in _BLOCK.findall(text)]
+
+
+def cells(kind):
+    """The texts of the notebook's "code" or "markdown" cells."""
+    notebook = json.loads(NOTEBOOK.read_text(encoding="utf-8"))
+    return ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == kind]
 
 
 def run(name, blocks):

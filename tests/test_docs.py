@@ -14,9 +14,12 @@ import keras_collators as kc
 from tests import manual
 
 PAGES = manual.pages()
+LINKING = [*sorted(manual.ROOT.glob("*.md")), *manual.RECIPES, *PAGES, manual.NOTEBOOK]
 
 
 def text_of(page):
+    if page == manual.NOTEBOOK:
+        return "\n".join(manual.cells("markdown"))
     return page.read_text(encoding="utf-8")
 
 
@@ -27,9 +30,7 @@ def test_the_code_of_a_page(page, tmp_path, monkeypatch):
     manual.run(page.name, manual.blocks(page))
 
 
-@pytest.mark.parametrize(
-    "page", [manual.README, *manual.RECIPES, *PAGES], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", LINKING, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", text_of(page), flags=re.DOTALL)
     for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):

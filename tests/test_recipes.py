@@ -172,6 +172,25 @@ def test_the_readme_shows_that_program():
     assert program("Tune a chat model") == code
 
 
+def test_the_notebook(monkeypatch):
+    """Only the download is swapped for a stand-in, so the last cell loads what was saved."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    stand_in = hub.Llama3CausalLM(STAND_INS[name]())
+    load, adamw = hub.CausalLM.from_preset, keras.optimizers.AdamW
+    monkeypatch.setattr(
+        hub.CausalLM,
+        "from_preset",
+        lambda preset, **options: stand_in if preset == f"hf://{name}" else load(preset, **options),
+    )
+    monkeypatch.setattr(keras.optimizers, "AdamW", lambda rate: adamw(100 * rate))
+    names = {"__name__": "__main__"}
+    for cell in manual.cells("code"):
+        exec(compile(cell, manual.NOTEBOOK.name, "exec"), names)
+    assert last_loss(names["model"], "val_loss") < math.log(49152) / 2
+    assert names["replies"][0].startswith("The last")
+    assert_saved("ferry_model", stand_in.backbone)
+
+
 def test_tune_on_preferences(stand_ins):
     write("pairs.jsonl", 30, numbered='", "chosen')
     model = run("Tune on preferences")

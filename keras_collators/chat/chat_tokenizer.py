@@ -139,6 +139,16 @@ class ChatTokenizer(TensorLayer):
       the header's last space where it is a token of its own, as before a digit.
     - A template that ends no reply with a token is an error, unless `train_on` is "all" or a list
       of roles.
+
+    `render` runs the template on the conversation, and again with a placeholder for each text.
+    Putting the texts back must give the first rendering, which shows where each lies and which are
+    missing.
+
+    For the graph, the layer renders about a thousand made-up conversations and reads off a table of
+    the text around each message, while it watches what the template asks about a message's text. It
+    then checks the table against the template on 200 random conversations and one longer than any
+    number in the template, and removes whatever fails. This is a test and not a proof: a template
+    written to defeat it could, and `render` is always the template's own text.
     """
 
     def __init__(

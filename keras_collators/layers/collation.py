@@ -1,4 +1,22 @@
-"""The steps of one call of a collator."""
+"""The steps of one call of a collator.
+
+This module has the steps after the first:
+
+1. `TensorLayer.__call__` turns Python, NumPy and Arrow values into tensors.
+2. `Reader.read` gives each feature its role, and checks that token features line up with the ids.
+   The user's `features` decide first, then an earlier layer's `Declarations`, then this layer's
+   own, then the table.
+3. `prepare` runs on rows without padding.
+4. `Padder.pad` cuts and pads. All checks on values come before this step ends, as XLA would drop
+   them.
+5. The mask, `transform` and positions are one function. It runs as plain ops or as one XLA kernel.
+6. The roles that the names don't tell go into the `Declarations` that `collate` passed as
+   `declared`, for the next layer.
+
+If the batch has positions or undeclared features, an extra token feature numbers the cells during
+steps 3 to 5. So no layer has code for positions, and `features/undeclared.py` can see whether a
+role would have mattered.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping

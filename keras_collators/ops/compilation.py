@@ -1,4 +1,14 @@
-"""When work goes to XLA."""
+"""When work goes to XLA.
+
+Each algorithm has one implementation. A few primitives pick their op by `in_xla()`, because the
+fastest plain op has no XLA kernel, or a slow one: `padding.pad_right`, `dropping.keep`,
+`packing.Grid` and several in `rows`. Under XLA a ragged tensor may have unused values after its
+last row, so ops read rows through their splits. XLA compiles `searchsorted` to a comparison of
+every pair, so ops count with a scatter instead.
+
+Random numbers are an integer hash (`ops/draws.py`), since stateless float draws differ between XLA
+and plain kernels, and Keras' `SeedGenerator` races in a parallel map.
+"""
 
 import contextlib
 import contextvars

@@ -211,6 +211,13 @@ class Tokenizer(TensorLayer):
         - With `local_files_only=True` or `HF_HUB_OFFLINE=1` it reads what the cache holds,
           whichever program put it there. The cache must have the tokenizer_config.json, or know
           that there is none.
+
+        With a lone SentencePiece `.model`, a text that spells a special token, such as `</s>`, gets
+        that token unless `split_special_tokens=True`. With that option Gemma's `<mask>` is ordinary
+        text too, where `sentencepiece` keeps it whole. `<unk>` stays text unless the folder's
+        settings or an encoder's layout name it. Refused are a `.model` with unused pieces or
+        `treat_whitespace_as_suffix`, and a BPE one with equal scores other than among runs of one
+        character.
         """
         hub_options = (revision, token, cache_dir, local_files_only)
         path = pretrained.find(name_or_folder, subfolder, *hub_options)

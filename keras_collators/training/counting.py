@@ -59,6 +59,9 @@ def drop_rows_without_targets(
     >>> batch = {"labels": [[7, 8, 9], [7, -100, -100]], "id": [41, 42]}
     >>> kc.drop_rows_without_targets(batch, "causal_lm")["id"].numpy().tolist()
     [41]
+
+    The number of rows may become 0. At a fixed width, `dataset.rebatch(n)` restores it, but not for
+    pairs, whose order it would break.
     """
     owner = "drop_rows_without_targets"
     batch = to_tensors(owner, batch)

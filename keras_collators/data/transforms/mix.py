@@ -70,6 +70,22 @@ def mix(
     >>> ids = np.concatenate(list(mixed.take(2000)))
     >>> print(f"{np.mean(ids == 5):.1f}")
     0.5
+
+    A dataset that is known to be empty is an error, except with `stop="all"`. With "never", one
+    that turns out to have no example, as after a filter, leaves its share to the others.
+
+    An axis whose size differs becomes ragged. A missing feature with no entry in `fill_values` is
+    treated as follows:
+
+    - `attention_mask`, `completion_mask`, `assistant_masks`, `loss_weights` and `document_ids` are
+      1, and `token_type_ids` and `special_tokens_mask` are 0.
+    - One for each example, or a key of a message, is empty text, an empty list, -1 (but -100 for a
+      label), NaN or False.
+    - `labels`, or any other with a value for each token, is an error.
+    - A list of unknown name beside `input_ids` needs its role in `features`. If its length varies,
+      a fill value says that it has a value for each token.
+    - Ids that only some datasets have are an error, as are labels that are called `label` in one
+      and `labels` in another.
     """
     check = Arguments("mix")
     check.instance("datasets", datasets, Sequence, "a list of tf.data datasets")

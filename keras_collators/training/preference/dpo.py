@@ -56,6 +56,9 @@ class DPOLoss(PairLoss):
     For a loss of your own on pairs in two rows, the weights are `[2 * pairs, width]`, and not 0
     where an answer's token is predicted. `y` is float32 `[2 * pairs, width, channels]`: the next
     token, 1 in a chosen row, and the answer's reference log-probability if the batch has one.
+
+    `label_smoothing` changes the sigmoid loss, as in conservative DPO, while TRL ignores it there.
+    `sft_weight=w` is TRL's `loss_type=["sigmoid", "sft"]` with `loss_weights=[1, w]`.
     """
 
     def __init__(

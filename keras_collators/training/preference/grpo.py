@@ -46,6 +46,11 @@ class GRPOLoss(AnswerLoss):
     >>> _, y, weights = kc.FitFormat("rollouts", ["input_ids", "branch_ids"])(batch)
     >>> round(float(kc.GRPOLoss(on_policy=True)(y, np.zeros((1, 4, 3)), weights)), 4)  # -(2 - 1)/3
     -0.3333
+
+    Unlike TRL, it scores at temperature 1, whichever the answers were sampled at, and without
+    dropout. It caps a token's log-ratios at 20, beyond which they have no gradient, where TRL's can
+    overflow. For `RolloutCollator` any special token ends an answer, where TRL asks for EOS or the
+    pad token.
     """
 
     scored_task = ROLLOUTS

@@ -44,6 +44,8 @@ class SimPOLoss(_MeanLogProbLoss):
     >>> _, y, weights = kc.FitFormat("preference")({"labels": [[-100, 1], [-100, 0]]})
     >>> round(float(kc.SimPOLoss(2.0, 1.0)(y, np.zeros((2, 2, 2)), weights)), 4)  # log(1 + e)
     1.3133
+
+    This is the paper's loss, which is that of TRL's `CPOTrainer` with `cpo_alpha=0`.
     """
 
     def __init__(
@@ -82,6 +84,8 @@ class ORPOLoss(_MeanLogProbLoss):
     1.3863
 
     An answer's reward is `beta` times its mean log-probability.
+
+    The supervised loss covers the chosen answers, where TRL's also covers their prompts.
     """
 
     def __init__(self, beta: float = 0.1, *, name: str = "orpo") -> None:

@@ -30,6 +30,8 @@ class RewardLoss(PairLoss):
     >>> _, y, weights = kc.FitFormat("reward")({"labels": [[-100, 1], [-100, 0]], "margin": [1.0]})
     >>> round(float(kc.RewardLoss()(y, np.array([3.0, 2.0]), weights)), 4)  # log(2)
     0.6931
+
+    A pair beyond the collator's `max_length` is cut, where TRL's reward trainer drops it.
     """
 
     scored_task = REWARD

@@ -82,6 +82,14 @@ def prepare(
     >>> [(b["input_ids"].to_list(), b["label"].numpy().tolist()) for b in store.examples(2)]
     [([[2, 4, 5, 3], [2, 5, 3]], [1, 0])]
     >>> folder.cleanup()
+
+    For texts with a label you must give the tokenizer `add_eos_token`, since a server has to
+    tokenize alike. Kept columns hold strings, booleans, numbers, or lists of them. Floats are
+    float64, but labels, weights and scores are float32.
+
+    Each call reads the data to hash it. The cache's key covers the data's content, the tokenizer,
+    the template, every argument that could change an id, and this package's version. On S3, GCS and
+    the hub, the server's own digest stands for the content.
     """
     require_pyarrow("prepare")
     from keras_collators.data.store.preparing.invalid_rows import INVALID

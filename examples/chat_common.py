@@ -79,6 +79,6 @@ def load_model(tokenizer: kc.Tokenizer, args: argparse.Namespace) -> kc.PackedCa
     return kc.PackedCausalLM(backbone)
 
 
-def save(model: keras.Model, args: argparse.Namespace) -> None:
+def save(model: keras.Model, layer: kc.ChatTokenizer, args: argparse.Namespace) -> None:
     if args.save:
-        model.backbone.save_to_preset(str(args.save))
+        kc.save_to_preset(model, layer, args.save)

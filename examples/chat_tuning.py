@@ -49,7 +49,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, float]]:
         model = chat_common.load_model(layer.tokenizer, args)
         fit_format = kc.FitFormat.for_model(model)
         results = common.train(model, fit_format, training, validation, args)
-    chat_common.save(model, args)
+    chat_common.save(model, layer, args)
     return results
 
 

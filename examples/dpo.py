@@ -84,7 +84,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, float]]:
     model.compile(optimizer, loss=loss, weighted_metrics=[accuracy], jit_compile=not args.no_xla)
     fit_format = kc.FitFormat.for_model(model, "preference")
     results = common.fit_and_compare(model, fit_format, training, validation, args.steps)
-    chat_common.save(model, args)
+    chat_common.save(model, layer, args)
     return results
 
 

@@ -81,7 +81,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, float]]:
     fifth = max(len(means) // 5, 1)
     before, after = float(np.mean(means[:fifth])), float(np.mean(means[-fifth:]))
     print(f"Mean reward: {before:.2f} in the first fifth of the steps, and {after:.2f} in the last")
-    chat_common.save(model, args)
+    chat_common.save(model, layer, args)
     return {"reward": (before, after)}
 
 

@@ -75,8 +75,11 @@ def test_question_answering_learns_and_scores_as_squad_does(run, example):
     assert script.f1(["new", "york", "city"], ["york"]) == 0.5
 
 
-def test_chat_tuning_learns_the_form_of_a_reply_under_xla(run):
-    results = run("chat_tuning", "--max-length 48 --batch-size 8 --steps 60 --learning-rate 5e-3")
+def test_chat_tuning_learns_the_form_of_a_reply_under_xla(run, tmp_path):
+    options = "--max-length 48 --batch-size 8 --steps 60 --learning-rate 5e-3"
+    results = run("chat_tuning", options, "--save", str(tmp_path))
+    saved = kc.ChatTokenizer(kc.Tokenizer.from_pretrained(tmp_path))
+    assert saved({"prompt": ["Name"], "completion": ["red"]})["completion_mask"].numpy().any()
     # A reply is one of five colours, a full stop and the end of the turn: ln(5) / 3 = 0.54.
     assert results["loss"][1] < 0.8 < 4 < results["loss"][0]
 

@@ -149,6 +149,10 @@ class ChatTokenizer(TensorLayer):
     then checks the table against the template on 200 random conversations and one longer than any
     number in the template, and removes whatever fails. This is a test and not a proof: a template
     written to defeat it could, and `render` is always the template's own text.
+
+    Where the next header ends a turn, as GLM's `<|user|>` does, that token is trained on. No header
+    follows the last reply, so a model learns to stop only from earlier replies. For data of single
+    turns, pass a `chat_template` that ends with that token.
     """
 
     def __init__(

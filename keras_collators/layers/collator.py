@@ -56,6 +56,10 @@ class Collator(TensorLayer):
     ...         return {"labels": kc.ops.labels_where(last & batch.real, batch["input_ids"])}
     >>> LastToken(kc.TokenizerSpec(20, 0))([[5, 6, 7], [8, 9]])["labels"].numpy().tolist()
     [[-100, -100, 7], [-100, 9, -100]]
+
+    A layer has `supports_jit = True` if its arguments make its shapes static, or once a Functional
+    model has given it dense input. Otherwise Keras compiles no model that holds it, since ragged
+    rows would take a compilation for each batch.
     """
 
     reads: ClassVar[Mapping[str, Role]] = {INPUT_IDS: "token"}

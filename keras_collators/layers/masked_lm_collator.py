@@ -45,6 +45,14 @@ class MaskedLMCollator(RandomCollator):
 
     `min_predictions` and `max_predictions` favour no part of the row. With whole words, the share
     of tokens stays `mlm_probability`, and each piece is masked, replaced or kept on its own.
+
+    Words come from the first of these that the layer has:
+
+    1. `word_ids`, as `kc.Tokenizer(..., return_word_ids=True)` gives them.
+    2. `chinese_ref` with the vocabulary: the positions, in the uncut row, of the characters that
+       continue a word.
+    3. The vocabulary. For WordPiece, `##` continues a word. For SentencePiece and byte-level BPE a
+       word runs from one space to the next, so punctuation stays with its word.
     """
 
     may_read = {CHINESE_REF: "target"}

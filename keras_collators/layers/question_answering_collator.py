@@ -64,6 +64,12 @@ class QuestionAnsweringCollator(Collator):
     A `Tokenizer` with windows, or one that cuts only one text, keeps `context` for a batch that has
     answers. It adds `window_span` too, which shows where a window holds only some of a character's
     tokens. Pass `context` yourself with another library's windows, and at inference.
+
+    On XQuAD (Artetxe et al.; 1,190 questions each in English and Chinese), with windows of 384
+    tokens and a stride of 128, every labelled window has exactly the tokens that overlap its
+    answer, and every answer is in some window. That holds for multilingual BERT, GPT-2, RoBERTa and
+    XLM-RoBERTa: `python -m tests.layers.squad_spans en.json zh.json`. A token may reach past the
+    answer's edge, as in up to 3% of XLM-RoBERTa's windows.
     """
 
     reads = {INPUT_IDS: "token", OFFSET_MAPPING: "token"}

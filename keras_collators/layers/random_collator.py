@@ -34,6 +34,10 @@ class RandomCollator(Collator):
     A draw is an integer hash of the seed, the row's number, the row's tokens and the position. The
     tokens count because all workers of the tf.data service get the same seeds. Under
     `enable_op_determinism()` a draw needs a `seed`, or `keras.utils.set_random_seed`.
+
+    `layer(batch, seed=[a, b])` gives the same bits eagerly, in a graph, under XLA and in a
+    SavedModel. The constructor's `seed` repeats the series of calls with no seed, but a parallel
+    map may deal it out in another order, and a loaded .keras file starts it again.
     """
 
     uses_seed = True

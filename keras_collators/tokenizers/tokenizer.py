@@ -96,6 +96,9 @@ class Tokenizer(TensorLayer):
     - A text grows 2,048 times through the normalisers, and 16 times through the decoders.
     - A pattern has 8,192 characters, 1,000 parts with its counts written out, and 128 kinds of
       character.
+
+    With `text_columns`, `max_length` applies to each text. For another length, chain a second
+    tokenizer.
     """
 
     def __init__(

@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-README, RECIPES = ROOT / "README.md", [ROOT / "docs/recipes.md", ROOT / "docs/alignment.md"]
+README = ROOT / "README.md"
+RECIPES = [ROOT / f"docs/{name}.md" for name in ("recipes", "alignment", "images")]
 NOTEBOOK = ROOT / "examples/chat_tuning.ipynb"
 # A `text` block straight after a `python` block is what that one prints.
 _BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import keras_collators as kc
-from tests import manual
+from tests import manual, pictured
+from tests.training import test_vision
 
 pytestmark = pytest.mark.slow
 
@@ -115,7 +116,9 @@ def stand_ins(monkeypatch):
         kc, "PackingCollator", lambda spec, max_length: packing(spec, max_length=64)
     )
     packed = kc.data.TokenStore.packed
-    monkeypatch.setattr(kc.data.TokenStore, "packed", lambda store, *_: packed(store, 64, 1))
+    monkeypatch.setattr(
+        kc.data.TokenStore, "packed", lambda store, *_, **more: packed(store, 64, 1, **more)
+    )
     monkeypatch.setattr(hub.Backbone, "from_preset", backbone)
     monkeypatch.setattr(hub.CausalLM, "from_preset", task(hub.Llama3CausalLM))
     monkeypatch.setattr(hub.Seq2SeqLM, "from_preset", task(hub.BartSeq2SeqLM))
@@ -189,6 +192,27 @@ def test_the_notebook(monkeypatch):
     assert last_loss(names["model"], "val_loss") < math.log(49152) / 2
     assert names["replies"][0].startswith("The last")
     assert_saved("ferry_model", stand_in.backbone)
+
+
+@pytest.fixture
+def small_gemma(stand_ins, monkeypatch):
+    tokenizer = pictured.tokenizer("gemma3")
+    monkeypatch.setattr(kc.Tokenizer, "from_pretrained", lambda _: tokenizer)
+    monkeypatch.setattr(
+        hub.CausalLM, "from_preset", lambda *_, **__: test_vision.new_task("gemma3")
+    )
+    Path("cat.png").write_bytes(pictured.WIDE)
+
+
+def test_tune_on_conversations_with_images(small_gemma, last_line):
+    write("pictures.jsonl", 30)
+    assert last_loss(run("Tune on conversations with images")) < math.log(pictured.VOCABULARY) - 1
+    assert last_line().startswith("['A")
+
+
+def test_tune_on_preferences_with_images(small_gemma):
+    write("picture_pairs.jsonl", 8)
+    assert last_loss(run("Tune on preferences with images")) < math.log(2) - 0.01
 
 
 def test_tune_on_preferences(stand_ins):

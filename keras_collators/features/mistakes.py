@@ -26,7 +26,7 @@ _OTHER_NAMES = {
 _PROMPT_LENGTHS = r"(prompt|source|prefix)_len(gth)?s?|answer_start_idx"
 # Masks whose meaning is known, with any prefix. KerasHub's `response_mask` is one on the loss.
 _KNOWN_MASKS = tuple(
-    f"_{n}" for n in (*table.KEYS, "text_mask") if "_mask" in n and n != "response_mask"
+    f"_{n}" for n in (*table.KEYS, "text_mask") if "_mask" in n and n != RESPONSE_MASK
 )
 
 SHIFTED = (

@@ -15,6 +15,9 @@ from keras_collators.keys import (
     INPUT_FEATURES,
     INPUT_IDS,
     MASK_POSITIONS,
+    PIXEL_VALUES,
+    VISION_INDICES,
+    VISION_MASK,
 )
 from keras_collators.training.model_inputs import Shapes
 from keras_collators.training.packed.families import hub_classes
@@ -58,14 +61,14 @@ def empty_media(model: keras.Model) -> Shapes:
     """The shapes that tell a multimodal Gemma that a row is text alone."""
     model = getattr(model, "policy", model)
     inputs = getattr(model, "input", None)
-    if not isinstance(inputs, dict) or not inputs.keys() & {"vision_mask", "audio_mask"}:
+    if not isinstance(inputs, dict) or not inputs.keys() & {VISION_MASK, "audio_mask"}:
         return {}
     # Gemma 4 leaves the size of a patch open, and its encoder doesn't.
     encoder = getattr(getattr(model, "backbone", None), "vision_encoder", None)
-    inner: Any = encoder.input if "pixel_values" in inputs and encoder else {}
+    inner: Any = encoder.input if PIXEL_VALUES in inputs and encoder else {}
     shapes: dict[str, Sequence[int | None]] = {
         key: [None]
-        if key in ("vision_mask", "audio_mask")
+        if key in (VISION_MASK, "audio_mask")
         else [0, *(size or 1 for size in inner.get(key, tensor).shape[2:])]
         for key, tensor in inputs.items()
         if key.startswith(("images", "pixel_", "vision_", "audio_", INPUT_FEATURES))
@@ -74,7 +77,7 @@ def empty_media(model: keras.Model) -> Shapes:
         # On a CPU, TensorFlow has no gradient for a convolution of no image. So Gemma 3 gets a
         # blank one at index 0, which KerasHub takes for padding.
         shapes["images"] = [1, *shapes["images"][1:]]
-        shapes["vision_indices"] = [encoder.num_vision_tokens_per_image]
+        shapes[VISION_INDICES] = [encoder.num_vision_tokens_per_image]
     return shapes
 
 

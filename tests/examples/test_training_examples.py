@@ -102,3 +102,9 @@ def test_dpo_learns_from_a_file_of_judged_answers(run, example, tmp_path):
 def test_grpo_raises_the_reward(example):
     before, after = example("grpo").main(["--num-layers", "1", "--no-xla"])["reward"]
     assert before < 0.3 and after > 0.5
+
+
+def test_a_model_that_sees_beats_one_that_does_not(example):
+    options = "--steps 120 --max-length 48 --batch-size 4 --num-layers 1 --no-xla"
+    results = example("images").main(options.split())
+    assert results["blanked"] <= 0.5 and results["with images"] > 0.9

@@ -18,8 +18,7 @@ SIZE = {"vocabulary_size": pictured.VOCABULARY, "image_size": 8}
 FAMILIES = ["gemma3", "gemma4"]
 
 
-@functools.cache
-def task(family):
+def new_task(family):
     if family == "gemma3":
         return decoder(
             "Gemma3",
@@ -40,6 +39,9 @@ def task(family):
     vit = {"vit_patch_size": 4, "vit_num_heads": 1, "vit_hidden_dim": 4, "vit_num_layers": 1}
     backbone = hub.PaliGemmaBackbone(**GROUPS | SIZE, **vit, head_dim=8, vit_intermediate_dim=4)
     return hub.PaliGemmaCausalLM(None, backbone)
+
+
+task = functools.cache(new_task)
 
 
 def alone(family, ids, mask, files):

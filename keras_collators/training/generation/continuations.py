@@ -194,13 +194,12 @@ def _without_cache(
     head = LMHead(task.backbone, getattr(task, "final_logit_cap", None))
     ids, given = inputs[TOKEN_IDS], inputs[PADDING_MASK]
     columns = ops.cumsum(ops.ones_like(ids), axis=1) - 1
-    images = {}
-    if VISION_MASK in inputs:
-        embedded = vision.embedded("generate", task.backbone, inputs, False, remat=False)
-        images = {"vision_mask": inputs[VISION_MASK], "images": embedded}
+    mask, images = inputs.get(VISION_MASK), None
+    if mask is not None:
+        images = vision.embedded("generate", task.backbone, inputs, False, remat=False)
 
     def following(prompt: Tensor, cache: Tensor, index: Tensor) -> tuple[Tensor, None, Tensor]:
-        documents = Documents(ops.cast(columns < index, "int32"), columns, **images)
+        documents = Documents(ops.cast(columns < index, "int32"), columns, None, mask, images)
         hidden = rewiring.hidden_states(task.backbone, prompt, documents, False, remat=False)
         return head.logits(ops.take(hidden, index - 1, axis=1)), None, cache
 

@@ -12,7 +12,7 @@ import pytest
 
 import keras_collators as kc
 from tests import manual, pictured
-from tests.training import test_vision
+from tests.training.decoders import seeing
 
 pytestmark = pytest.mark.slow
 
@@ -198,9 +198,7 @@ def test_the_notebook(monkeypatch):
 def small_gemma(stand_ins, monkeypatch):
     tokenizer = pictured.tokenizer("gemma3")
     monkeypatch.setattr(kc.Tokenizer, "from_pretrained", lambda _: tokenizer)
-    monkeypatch.setattr(
-        hub.CausalLM, "from_preset", lambda *_, **__: test_vision.new_task("gemma3")
-    )
+    monkeypatch.setattr(hub.CausalLM, "from_preset", lambda *_, **__: seeing("gemma3"))
     Path("cat.png").write_bytes(pictured.WIDE)
 
 

@@ -9,6 +9,7 @@ from keras_collators import keys
 from keras_collators.features import alignment, table
 from keras_collators.features.batch import Batch
 from keras_collators.features.reader import Reader
+from keras_collators.keys import RESPONSE_MASK
 from keras_collators.ops import checks, labels, prompts, rows
 
 # What other libraries call a feature, by our name for it. They differ too much in their details,

@@ -14,6 +14,8 @@ GEMMA = {**GROUPS, **WINDOW, "head_dim": 8, "final_logit_soft_cap": 5.0}
 EXPERTS = {**GROUPS, "num_experts": 3, "top_k": 2}
 VISION = {"image_size": 4, "patch_size": 2, "num_heads": 1, "hidden_dim": 4, "num_layers": 1}
 VISION |= {"intermediate_dim": 4, "output_dim": 16, "pool_size": 2}
+SIGHT = VISION | {"image_size": 8}
+SIZE = {"vocabulary_size": 304, "image_size": 8}
 FAMILIES = {
     "Bloom": HEADS,
     "Falcon": {**SIZES, "num_attention_heads": 2},
@@ -107,3 +109,27 @@ def alone(model, documents, **media):
         return keras.ops.convert_to_numpy(model({key: x[key] for key in model.input}))
 
     return np.hstack([logits(document) for document in documents])
+
+
+def seeing(family):
+    """A task with a vision encoder, for the tokenizers and processors of `tests.pictured`."""
+    if family == "gemma3":
+        return decoder(
+            "Gemma3",
+            vision_encoder=hub.Gemma3VisionEncoder(**SIGHT),
+            sliding_window_size=24,
+            **SIZE,
+        )
+    if family == "gemma4":
+        encoder = hub.Gemma4VisionEncoder(**SIGHT, head_dim=4, position_embedding_size=16)
+        return decoder(
+            "Gemma4",
+            vision_encoder=encoder,
+            use_vision_bidirectional_attention=True,
+            sliding_window_size=5,
+            **SIZE,
+        )
+    keras.utils.set_random_seed(0)
+    vit = {"vit_patch_size": 4, "vit_num_heads": 1, "vit_hidden_dim": 4, "vit_num_layers": 1}
+    backbone = hub.PaliGemmaBackbone(**GROUPS | SIZE, **vit, head_dim=8, vit_intermediate_dim=4)
+    return hub.PaliGemmaCausalLM(None, backbone)

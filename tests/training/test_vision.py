@@ -2,7 +2,6 @@
 
 import functools
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -11,37 +10,12 @@ import keras_collators as kc
 from tests import pictured
 from tests.chat.parity import lists
 from tests.pictured import PAIRS, ROWS, TALL, WIDE, chat, processor, tokenizer
-from tests.training.decoders import GROUPS, VISION, decoder, hub
+from tests.training.decoders import decoder, seeing
 
-SIGHT = VISION | {"image_size": 8}
-SIZE = {"vocabulary_size": pictured.VOCABULARY, "image_size": 8}
 FAMILIES = ["gemma3", "gemma4"]
 
 
-def new_task(family):
-    if family == "gemma3":
-        return decoder(
-            "Gemma3",
-            vision_encoder=hub.Gemma3VisionEncoder(**SIGHT),
-            sliding_window_size=24,
-            **SIZE,
-        )
-    if family == "gemma4":
-        encoder = hub.Gemma4VisionEncoder(**SIGHT, head_dim=4, position_embedding_size=16)
-        return decoder(
-            "Gemma4",
-            vision_encoder=encoder,
-            use_vision_bidirectional_attention=True,
-            sliding_window_size=5,
-            **SIZE,
-        )
-    keras.utils.set_random_seed(0)
-    vit = {"vit_patch_size": 4, "vit_num_heads": 1, "vit_hidden_dim": 4, "vit_num_layers": 1}
-    backbone = hub.PaliGemmaBackbone(**GROUPS | SIZE, **vit, head_dim=8, vit_intermediate_dim=4)
-    return hub.PaliGemmaCausalLM(None, backbone)
-
-
-task = functools.cache(new_task)
+task = functools.cache(seeing)
 
 
 def alone(family, ids, mask, files):

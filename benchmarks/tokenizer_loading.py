@@ -1,0 +1,79 @@
+"""Times loading a tokenizer, up to its first ids, beside transformers' `AutoTokenizer`.
+
+Each load has a new process and reads a local folder. Times are CPU seconds of all threads, and
+start once the library is imported.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+MODELS = [
+    "HuggingFaceTB/SmolLM3-3B",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "openai-community/gpt2",
+    "google-bert/bert-base-uncased",
+    "google-t5/t5-small",
+    "FacebookAI/xlm-roberta-base",
+]
+TEXTS = ["How long until the first ids?", "A naïve café sells 12345 teas."]
+
+
+class Load(NamedTuple):
+    loaded: float
+    first_ids: float
+    ids: list[list[int]]
+
+
+def ours(folder: str) -> Load:
+    from keras_collators import Tokenizer
+
+    start = time.process_time()
+    tokenizer = Tokenizer.from_pretrained(folder)
+    loaded = time.process_time() - start
+    ids = tokenizer(TEXTS)["input_ids"].to_list()
+    return Load(loaded, time.process_time() - start, ids)
+
+
+def auto_tokenizer(folder: str) -> Load:
+    from transformers import AutoTokenizer
+
+    start = time.process_time()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    loaded = time.process_time() - start
+    ids = tokenizer(TEXTS)["input_ids"]
+    return Load(loaded, time.process_time() - start, ids)
+
+
+def in_new_process(load: Callable[[str], Load], folder: str) -> Load:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(load, [folder])
+
+
+def main(argv: list[str] | None = None) -> None:
+    from keras_collators.tokenizers.loading import pretrained
+
+    parser = argparse.ArgumentParser(prog=f"python -m {__spec__.name}", description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS, help="hub names or folders")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args(argv)
+    print("| Tokenizer | Loaded | First ids | `AutoTokenizer` | Ratio |\n|---|--:|--:|--:|--:|")
+    for model in arguments.models:
+        folder = str(pretrained.find(model, None, None, None, None, False).parent)
+        rounds = [
+            (in_new_process(ours, folder), in_new_process(auto_tokenizer, folder))
+            for _ in range(arguments.rounds)
+        ]
+        if any(own.ids != peer.ids for own, peer in rounds):
+            raise AssertionError(f"Our ids for {model} differ from those of transformers.")
+        times = [(own.loaded, own.first_ids, peer.first_ids) for own, peer in rounds]
+        loaded, first, peer = map(statistics.median, zip(*times, strict=True))
+        row = f"| {model} | {loaded:.2f} s | {first:.2f} s | {peer:.2f} s | {first / peer:.1f} |"
+        print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -64,7 +64,11 @@ def read(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
+    return decode(path, read(path))
+
+
+def decode(path: Path, content: bytes) -> str:
     try:
-        return io.TextIOWrapper(io.BytesIO(read(path)), "utf-8-sig").read()
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ValueError(f"Tokenizer: {path} is not UTF-8 ({error}). Save it as UTF-8.") from None

@@ -10,6 +10,7 @@ from keras_collators.tokenizers.loading import (
     folders,
     hub,
     languages,
+    merge_pairs,
     rank_files,
     sentencepiece_file,
     vocabulary_files,
@@ -122,7 +123,8 @@ def _convert(
     if path.name.endswith(("-vocab.json", "_vocab.json")):
         raise ValueError(f"Tokenizer: call {path} vocab.json, and the merges beside it merges.txt.")
     if suffix == ".json" and path.name != "vocab.json":
-        definition = parse_definition(str(path), folders.read_text(path))
+        text = folders.decode(path, merge_pairs.join(folders.read(path)))
+        definition = parse_definition(str(path), text)
         if {"config", "vocab"} <= definition.fields.keys():
             return JsonObject(str(path), rank_files.tekken(definition, settings, added))
         settings_of.apply(definition, settings, added)

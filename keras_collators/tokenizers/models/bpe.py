@@ -3,15 +3,13 @@
 tensorflow-text's only BPE kernel holds a resource, which would block iterator checkpoints.
 """
 
-import reprlib
-
 import numpy as np
 import tensorflow as tf
 
 from keras_collators.tokenizers.loading.json_object import JsonObject
-from keras_collators.tokenizers.models import segmentation
+from keras_collators.tokenizers.models import merge_rules, segmentation
 from keras_collators.tokenizers.models.long_runs import LongRuns
-from keras_collators.tokenizers.models.merges import Merges, pair_keys
+from keras_collators.tokenizers.models.merges import Merges
 from keras_collators.tokenizers.models.segmentation import Segmentation
 from keras_collators.tokenizers.text import byte_letters, indexing
 from keras_collators.tokenizers.text import stream as texts
@@ -19,8 +17,6 @@ from keras_collators.tokenizers.text.indexing import take
 from keras_collators.tokenizers.text.lookup import KeyTable, fingerprints
 
 _NONE = -1
-_MAX_TRIAL_WORK = 2**25  # the sum of squared lengths of the pieces that are merged on loading
-_TRIAL_BATCH = 2**19  # letters
 _OWN_GROUPS, _SHARED_GROUPS = 384, 512
 
 
@@ -47,45 +43,24 @@ class BytePairs:
         self._letter_ids = np.full(max(letters, default=0) + 2, _NONE, np.int32)
         self._letter_ids[list(letters)] = list(letters.values())
 
-        rules = _read_merges(model, self.vocabulary)
-        whole, useful = self._try_pieces(pieces, lengths, rules)
-        # "<unk>" and "<0x0A>" can stand for other text than they spell, which no trial has shown.
+        rules = merge_rules.read(model, self.vocabulary)
+        derivations = merge_rules.Derivations(rules, lengths)
+        # "<unk>" and "<0x0A>" can stand for other text than they spell, which no derivation covers.
         stand_ins = [self.unknown_id, *self._byte_ids]
         literal = not np.isin(rules[:, :2], [i for i in stand_ins if i is not None]).any()
-        rules = rules[useful] if literal else rules
+        rules = rules[derivations.useful] if literal else rules
         self._merge = LongRuns(Merges(rules, lengths), pieces, self.vocabulary)
         self._joints = None
         spaced = not byte_level and (" " in self.vocabulary or "▁" in self.vocabulary)
         if spaced and literal and not ignore_merges and (self._byte_ids or unknown is not None):
             self._joints = _Joints(pieces, rules, self._fuse_unknown and not self._byte_ids)
         # Most words of a text are one piece, and skip the merging.
-        whole = np.flatnonzero(lengths) if ignore_merges else whole
+        whole = np.flatnonzero(lengths if ignore_merges else derivations.whole)
         spell = byte_letters.text_of if byte_level else str
         words = {word: index for index in whole.tolist() if (word := spell(pieces[index]))}
         keys = fingerprints(texts.pack(*texts.decode(tf.constant(list(words), tf.string))))
         self._whole_words = KeyTable(keys, list(words.values()), _NONE)
         self._lengths = lengths.astype(np.int32)
-
-    def _try_pieces(
-        self, pieces: list[str], lengths: np.ndarray, rules: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The ids whose text merges into that id, and which rules can ever apply.
-
-        Many files list every way to make a piece. Only the one that its own text takes is used.
-        """
-        tried = np.argsort(lengths, kind="stable")
-        tried = tried[(np.cumsum(lengths[tried] ** 2) <= _MAX_TRIAL_WORK) & (lengths[tried] > 0)]
-        merges, useful = Merges(rules, lengths, cautious=True), ~np.isin(rules[:, 2], tried)
-        whole = []
-        for batch in np.array_split(tried, lengths[tried].sum() // _TRIAL_BATCH + 1):
-            words = tf.constant([pieces[index] for index in batch.tolist()], tf.string)
-            ids, _, splits = self._symbols(*texts.decode(words))
-            merged, used = merges.observe(ids, splits)
-            useful |= used
-            ids, splits = merged.ids.numpy(), merged.splits.numpy()
-            alone = np.flatnonzero(np.diff(splits) == 1)
-            whole.append(batch[alone][ids[splits[alone]] == batch[alone]])
-        return np.concatenate(whole), useful
 
     def __call__(self, chars: tf.Tensor, splits: tf.Tensor) -> Segmentation:
         if self._joints is None:
@@ -173,22 +148,3 @@ def _read_byte_ids(model: JsonObject, vocabulary: dict[str, int]) -> list[int]:
             model.raise_unsupported(f"with byte_fallback and no piece {names[byte]}")
     known = next(vocabulary[name] for name in names if name in vocabulary)
     return [vocabulary.get(name, known) for name in names]
-
-
-def _read_merges(model: JsonObject, vocabulary: dict[str, int]) -> np.ndarray:
-    """The left, right and merged id of each rule, by rank."""
-    ids: list[int] = []
-    for merge in model.get("merges", list):
-        try:
-            left, right = merge if type(merge) is list else merge.split(" ")
-            ids += vocabulary[left], vocabulary[right], vocabulary[left + right]
-        except KeyError as error:
-            segmentation.id_of(model, vocabulary, error.args[0])
-        except (AttributeError, TypeError, ValueError):
-            left = right = ""
-        if not (left and right):
-            model.raise_invalid(f"needs two pieces in each merge, and has {reprlib.repr(merge)}")
-    rules = np.array(ids, np.int64).reshape(-1, 3)
-    # A repeated rule has the rank of its last mention.
-    _, last = np.unique(pair_keys(rules[:, 0], rules[:, 1])[::-1], return_index=True)
-    return rules[np.sort(len(rules) - 1 - last)]

@@ -38,13 +38,9 @@ class _Layout(NamedTuple):
 
 
 class Merges:
-    """`rules` holds the left, right and merged id of each merge, by rank; `lengths` is by id.
+    """`rules` holds the left, right and merged id of each merge, by rank; `lengths` is by id."""
 
-    `cautious` saves studying the rules: late ones all merge in turn from the left, and no pair is
-    known to be safe from its neighbours.
-    """
-
-    def __init__(self, rules: np.ndarray, lengths: np.ndarray, cautious: bool = False) -> None:
+    def __init__(self, rules: np.ndarray, lengths: np.ndarray) -> None:
         self.rules, self.lengths = rules, lengths
         left, right, merged = rules.T
         self._never = len(rules)
@@ -58,32 +54,19 @@ class Merges:
         np.minimum.at(first_use, rules[:, :2], np.arange(len(rules))[:, None])
         self._late = first_use[merged] < np.arange(len(rules))
         self._block_bits = _SHARE_BITS + int(self._late.any())
-        self.in_turn: np.ndarray = self._late
-        self._together: np.ndarray = np.zeros_like(self._late)
-        self._threats: np.ndarray | None = None
-        if not cautious:
-            self.in_turn, self._together = timing(rules, self._late)
-            self._threats = threats(rules)
+        self.in_turn, self._together = timing(rules, self._late)
+        self._threats = threats(rules)
 
     def __call__(self, ids: tf.Tensor, splits: tf.Tensor) -> Merged:
         layout = self._lay_out(ids, splits)
         symbols, _ = tf.while_loop(
             lambda symbols, places: tf.size(places) > 0,
-            lambda symbols, places: self._round(symbols, places, layout)[:2],
+            lambda symbols, places: self._round(symbols, places, layout),
             (tf.cast(ids, tf.int64), tf.range(tf.size(ids))),
             shape_invariants=(_VECTOR, _VECTOR),
             parallel_iterations=1,
         )
         return _collect(symbols, splits)
-
-    def observe(self, ids: tf.Tensor, splits: tf.Tensor) -> tuple[Merged, np.ndarray]:
-        """Merges eagerly, and also tells which rules were used."""
-        layout, used = self._lay_out(ids, splits), np.zeros(len(self.rules), bool)
-        symbols, places = tf.cast(ids, tf.int64), tf.range(tf.size(ids))
-        while len(places):
-            symbols, places, ranks = self._round(symbols, places, layout)
-            used[ranks.numpy()] = True
-        return _collect(symbols, splits), used
 
     def _lay_out(self, ids: tf.Tensor, splits: tf.Tensor) -> _Layout:
         """Cuts words into blocks so long that a piece lies in two at most. A cascade doubles that.
@@ -98,7 +81,7 @@ class Merges:
 
     def _round(
         self, everything: tf.Tensor, places: tf.Tensor, layout: _Layout
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """`places` are where the symbols that may yet merge stand in `everything`.
 
         A pair has the index of its right symbol.
@@ -123,7 +106,7 @@ class Merges:
         changes = tf.concat([take(self._growth, used), _GONE - take(symbols, rights)], 0)
         everything += indexing.scatter(at, changes, tf.size(everything))
         kept = unfinished & ~indexing.flags(rights, tf.size(places))
-        return everything, tf.gather_nd(places, tf.where(kept)), used
+        return everything, tf.gather_nd(places, tf.where(kept))
 
     def _best_nearby(self, ranks: tf.Tensor, blocks: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Which pairs are the best of their block and the two beside it, and where any is left.

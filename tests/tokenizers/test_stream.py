@@ -33,5 +33,5 @@ def test_finding_equals_pythons_patterns():
 def test_a_packed_stretch_is_its_memory():
     values = np.arange(300, dtype=np.int32) * 70_001
     splits = [0, 0, 1, 200, 300, 300]
-    packed = texts.pack(tf.constant(values), tf.constant(splits))
+    packed = texts.pack(tf.constant(values), tf.constant(splits[:-1]), tf.constant(splits[1:]))
     assert packed.numpy().tolist() == [part.tobytes() for part in np.split(values, splits[1:-1])]

@@ -56,10 +56,11 @@ class BytePairs:
             self._joints = _Joints(pieces, rules, self._fuse_unknown and not self._byte_ids)
         # Most words of a text are one piece, and skip the merging.
         whole = np.flatnonzero(lengths if ignore_merges else derivations.whole)
-        spell = byte_letters.text_of if byte_level else str
-        words = {word: index for index in whole.tolist() if (word := spell(pieces[index]))}
-        keys = fingerprints(texts.pack(*texts.decode(tf.constant(list(words), tf.string))))
-        self._whole_words = KeyTable(keys, list(words.values()), _NONE)
+        chars, splits = texts.code_points([pieces[index] for index in whole.tolist()])
+        if byte_level:
+            chars, splits = byte_letters.texts_of(chars, splits)
+        keys = _word_keys(tf.constant(chars), tf.constant(splits))
+        self._whole_words = KeyTable(keys, whole, _NONE)
         self._lengths = lengths.astype(np.int32)
 
     def __call__(self, chars: tf.Tensor, splits: tf.Tensor) -> Segmentation:
@@ -70,10 +71,10 @@ class BytePairs:
         return pieces._replace(splits=take(pieces.splits, indexing.search(cuts, splits)))
 
     def _encode(self, chars: tf.Tensor, splits: tf.Tensor) -> Segmentation:
-        distinct, which = tf.unique(texts.pack(chars, splits))
-        whole = self._whole_words(fingerprints(distinct))
+        whole = self._whole_words(_word_keys(chars, splits))
         rest = indexing.positions(whole == _NONE)
-        chars, splits = texts.unpack(take(distinct, rest), chars.dtype)
+        distinct, which = tf.unique(texts.pack(chars, take(splits, rest), take(splits, rest + 1)))
+        chars, splits = texts.unpack(distinct, chars.dtype)
         if self._byte_level:
             chars, splits = byte_letters.of_words(chars, splits)
         ids, widths, splits = self._symbols(chars, splits)
@@ -81,10 +82,10 @@ class BytePairs:
         ends = take(indexing.splits_of(widths), indexing.splits_of(merged.sizes))
 
         # Each word takes its pieces from a pool: the merged ones, then a slot for each whole word.
-        slots = tf.size(merged.ids) + tf.range(tf.size(whole))
-        starts = indexing.put(slots, rest, merged.splits[:-1])
-        counts = indexing.put(tf.ones_like(whole), rest, indexing.lengths_of(merged.splits))
-        index, splits = indexing.ranges(take(starts, which), take(counts, which))
+        slots = tf.range(tf.size(merged.ids), tf.size(merged.ids) + tf.size(whole))
+        starts = indexing.put(slots, rest, take(merged.splits, which))
+        more = take(indexing.lengths_of(merged.splits) - 1, which)
+        index, splits = indexing.ranges(starts, 1 + indexing.scatter(rest, more, tf.size(whole)))
         lengths = [indexing.lengths_of(ends), take(self._lengths, tf.maximum(whole, 0))]
         ids = take(tf.concat([merged.ids, whole], 0), index)
         return Segmentation(ids, take(tf.concat(lengths, 0), index), splits)
@@ -134,6 +135,18 @@ class _Joints:
         groups = texts.look_up(self._groups, chars)
         apart = take(self._apart, indexing.previous(groups, 0) * self._size + groups)
         return indexing.splits_at(apart | indexing.flags(splits[:-1], tf.size(chars)))
+
+
+def _word_keys(chars: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    """A fingerprint of each word.
+
+    It is taken of 16 bits a character, since a string of over 22 bytes costs an allocation. The
+    rare words that need more bits get a negative key, so that the two kinds never meet.
+    """
+    keys = fingerprints(texts.pack(tf.cast(chars, tf.uint16), splits[:-1], splits[1:]))
+    stops = tf.unique(indexing.search(splits, indexing.positions(chars > 0xFFFF), "right")).y
+    wide = fingerprints(texts.pack(chars, take(splits, stops - 1), take(splits, stops)))
+    return indexing.put(keys, stops - 1, -1 - wide)
 
 
 def _read_byte_ids(model: JsonObject, vocabulary: dict[str, int]) -> list[int]:

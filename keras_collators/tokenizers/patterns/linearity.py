@@ -13,7 +13,7 @@ from keras_collators.tokenizers.patterns import tree
 from keras_collators.tokenizers.patterns.tree import Char, Node, Unsupported
 
 _MAX_STEPS = 400_000
-_MATCH = 0
+MATCH = 0
 
 # A matcher's state: the places that it may be at, by priority. Those below a match are dropped.
 State = tuple[int, ...]
@@ -27,7 +27,7 @@ def check(
 ) -> None:
     if not _is_unbounded(node):
         return
-    matcher = _Matcher(node, symbols_of, successors)
+    matcher = Matcher(node, symbols_of, successors)
     start: Situation = (matcher.start, frozenset(), (), matcher.alphabet)
     edges: dict[Situation, set[Situation]] = {}
     joins, pending = set(), [start]
@@ -55,7 +55,9 @@ def _is_unbounded(node: Node) -> bool:
     return endless or any(map(_is_unbounded, tree.children(node)))
 
 
-class _Matcher:
+class Matcher:
+    """From `start` it searches a text, and from `anchored` it only tries the text's beginning."""
+
     def __init__(
         self, node: Node, symbols_of: dict[Char, np.ndarray], successors: list[tuple[int, ...]]
     ) -> None:
@@ -63,10 +65,11 @@ class _Matcher:
         self._successors, self.alphabet = successors, tuple(range(len(successors)))
         # For each place, the symbols that it reads (None for a fork) and where it leads.
         self._places: list[tuple[list[bool] | None, list[int]]] = [([False] * len(successors), [])]
-        search = self._add(None, self._build(node, _MATCH))
+        search = self._add(None, self._build(node, MATCH))
+        self.anchored = self._closure([search])
         self._places[search][1].append(self._add([True] * len(successors), search))
         self.start = self._closure([search])
-        self._next = functools.cache(self._advance)
+        self.after = functools.cache(self._advance)
 
     def spend(self, steps: int) -> None:
         self._steps += steps
@@ -79,12 +82,12 @@ class _Matcher:
         self.spend(len(symbols) * (1 + len(readings)))
         moves: set[tuple[Situation, bool]] = set()
         for symbol in symbols:
-            going = [self._next(reading, symbol) for reading in readings]
-            if any(_MATCH in reading for reading in going):
+            going = [self.after(reading, symbol) for reading in readings]
+            if any(MATCH in reading for reading in going):
                 continue  # The earlier search would have gone on to this match.
-            now, seen = self._next(search, symbol), self._next(watched, symbol)
+            now, seen = self.after(search, symbol), self.after(watched, symbol)
             ways = [(now, going)] if now else []
-            if _MATCH in now:
+            if MATCH in now:
                 ways.append((self.start, [*going, now[:-1]]))
             for state, others in ways:
                 left = frozenset(others) - {()}
@@ -124,7 +127,7 @@ class _Matcher:
     def _closure(self, places: list[int]) -> State:
         found: dict[int, None] = {}
         pending = places[::-1]
-        while pending and _MATCH not in found:
+        while pending and MATCH not in found:
             if (place := pending.pop()) not in found:
                 found[place] = None
                 symbols, targets = self._places[place]

@@ -17,6 +17,7 @@ from keras_collators.tokenizers.patterns import (
     lowering,
     parser,
     tree,
+    whole_matches,
 )
 from keras_collators.tokenizers.patterns.char_sets import ANYTHING, EDGE
 from keras_collators.tokenizers.patterns.tree import Char, Node
@@ -28,6 +29,7 @@ from keras_collators.tokenizers.text.stream import FENCE
 MAX_PATTERN_LENGTH = 8192
 _MAX_SYMBOLS = 128
 _MAX_CONTEXTS = 64
+_ENDS_PIECE, _DOUBT = _MAX_SYMBOLS, 2 * _MAX_SYMBOLS
 
 
 class Pattern:
@@ -53,16 +55,19 @@ class Pattern:
     def _compile(self, node: Node) -> None:
         atoms = list(dict.fromkeys(_atoms(node)))
         self._classes, examples = _classify({s for a in atoms for s in vars(a).values()})
-        self._looks_behind = any(atom.before != ANYTHING for atom in atoms)
         symbols, accepted = _name_symbols(atoms, examples)
         self._edge = int(np.argmax(examples))
         symbols_of = dict(zip(atoms, accepted, strict=True))
-        linearity.check(node, symbols_of, _successors(symbols))
+        successors = _successors(symbols)
+        linearity.check(node, symbols_of, successors)
         self._regex = _spell(node, symbols_of)
         apart = _boundaries(node, examples)
-        apart[:, self._edge] = True
-        # By the class before, own class and class after: the symbol, and whether a piece ends.
-        self._codes = (symbols + _MAX_SYMBOLS * apart).astype(np.uint8)
+        apart[:, self._edge] = apart[self._edge] = True
+        matcher = linearity.Matcher(node, symbols_of, successors)
+        doubts = whole_matches.doubts(matcher, symbols, apart)
+        # By the class before, own class and class after: the symbol, whether a piece ends, and
+        # whether it may be other than one match.
+        self._codes = (symbols + _ENDS_PIECE * apart + _DOUBT * doubts).astype(np.uint16)
 
     def find(self, chars: tf.Tensor, part_starts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Where the matches start and end. Each part is searched as a text of its own."""
@@ -70,17 +75,27 @@ class Pattern:
             starts = indexing.positions(chars == ord(self.string))
             return starts, starts + 1
         edge, count = self._edge, self._codes.shape[1]
-        keys = classes = tf.where(chars >= EDGE, edge, texts.look_up(self._classes, chars))
-        if self._looks_behind:
-            keys += count * tf.where(part_starts, edge, indexing.previous(classes, edge))
-        keys = keys * count + indexing.following(tf.where(part_starts, edge, classes), edge)
-        codes = take(self._codes.reshape(-1), keys)
-        splits = tf.concat([[0], indexing.positions(codes >= _MAX_SYMBOLS) + 1], 0)
-        return self._search(tf.bitwise.bitwise_and(codes, _MAX_SYMBOLS - 1), splits)
+        classes = tf.where(chars >= EDGE, edge, texts.look_up(self._classes, chars))
+        before = tf.where(part_starts, edge, indexing.previous(classes, edge))
+        after = indexing.following(tf.where(part_starts, edge, classes), edge)
+        codes = take(self._codes.reshape(-1), (before * count + classes) * count + after)
+        low_bits = tf.cast(codes, tf.uint8)
+        stops = indexing.positions(low_bits >= _ENDS_PIECE) + 1
+        starts = indexing.previous(stops, 0)
+        doubted = tf.unique(indexing.search(stops, indexing.positions(codes >= _DOUBT), "right")).y
+        symbols = tf.bitwise.bitwise_and(low_bits, _MAX_SYMBOLS - 1)
+        *found, counts = self._search(symbols, take(starts, doubted), take(stops, doubted))
+        splice = indexing.Splice(doubted, tf.ones_like(doubted), counts)
+        return splice(starts, found[0]), splice(stops, found[1])
 
-    def _search(self, symbols: tf.Tensor, splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """A match costs RE2 140 ns, so it only sees the distinct pieces, which are few."""
-        distinct, which = tf.unique(texts.pack(symbols, splits))
+    def _search(
+        self, symbols: tf.Tensor, starts: tf.Tensor, stops: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Where the matches in these pieces start and end, and how many each piece has.
+
+        A match costs RE2 140 ns, so it only sees the distinct pieces, which are few.
+        """
+        distinct, which = tf.unique(texts.pack(symbols, starts, stops))
         fenced = tf.strings.regex_replace(distinct, self._regex, FENCE + rb"\0" + FENCE)
         fenced, bounds = texts.unpack(fenced, tf.uint8)
         fences = indexing.positions(fenced == ord(FENCE))
@@ -90,8 +105,8 @@ class Pattern:
         matches = tf.reshape(fences - tf.range(tf.size(fences)) - origins, [-1, 2])
         counts = take(indexing.lengths_of(firsts) // 2, which)
         index, _ = indexing.ranges(take(firsts // 2, which), counts)
-        offsets = indexing.repeat(splits[:-1], counts)
-        return take(matches[:, 0], index) + offsets, take(matches[:, 1], index) + offsets
+        offsets = indexing.repeat(starts, counts)
+        return take(matches[:, 0], index) + offsets, take(matches[:, 1], index) + offsets, counts
 
 
 def _atoms(node: Node) -> Iterator[Char]:

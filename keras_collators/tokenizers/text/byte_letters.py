@@ -22,12 +22,18 @@ def bytes_of(piece: str) -> bytes | None:
         return None
 
 
-def text_of(piece: str) -> str | None:
-    """The text that a piece spells, or None if that is not whole characters."""
-    try:
-        return (bytes_of(piece) or b"").decode()
-    except UnicodeDecodeError:
-        return None
+def texts_of(letters: np.ndarray, splits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The code points of the texts that pieces spell, and the splits between them.
+
+    Where a piece is not whole characters it gets surrogates, so that it equals no text.
+    """
+    # UTF-8 never uses the last two bytes. One stands for what spells nothing, and one ends a piece.
+    table = np.full(max(BYTE_LETTERS) + 2, 0xFE, np.uint8)
+    table[BYTE_LETTERS[:0xFE]] = np.arange(0xFE)
+    joined = np.insert(table.take(letters, mode="clip"), splits[1:], 0xFF).tobytes()
+    chars, _ = texts.code_points([joined.decode(errors="surrogateescape")])
+    ends = np.flatnonzero(chars == 0xDCFF)
+    return np.delete(chars, ends), np.append(0, ends - np.arange(len(ends))).astype(np.int32)
 
 
 def spell(text: texts.CharStream) -> texts.CharStream:

@@ -5,7 +5,7 @@ step matches or changes them, so rows and the stretches between added tokens sta
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -104,6 +104,13 @@ def decode(strings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return chars, tf.cast(splits, tf.int32)
 
 
+def code_points(strings: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """`decode` on the host."""
+    chars = np.frombuffer("".join(strings).encode("utf-32-le", "surrogatepass"), "<i4")
+    lengths = np.fromiter(map(len, strings), np.int32, len(strings))
+    return chars, np.append(0, np.cumsum(lengths)).astype(np.int32)
+
+
 def encode(chars: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     """Code points as strings. Markers become U+FFFD."""
     return tf.raw_ops.UnicodeEncode(
@@ -111,9 +118,9 @@ def encode(chars: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     )
 
 
-def pack(values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+def pack(values: tf.Tensor, starts: tf.Tensor, stops: tf.Tensor) -> tf.Tensor:
     """The memory of each stretch of a vector as a string, far cheaper to make than UTF-8."""
-    starts, lengths = splits[:-1] - tf.size(values), indexing.lengths_of(splits)
+    starts, lengths = starts - tf.size(values), stops - starts
     # A serialised tensor ends in its memory, so positions count from the end.
     width = values.dtype.size
     return tf.strings.substr(tf.io.serialize_tensor(values), width * starts, width * lengths)
@@ -134,7 +141,7 @@ def find(text: CharStream, pattern: str) -> tuple[tf.Tensor, tf.Tensor, tf.Tenso
         tf.cast(tf.minimum(text.chars, _MARKER_BYTE), tf.uint8),
         tf.io.decode_raw(tf.strings.reduce_join(runs), tf.uint8),
     )
-    joined = pack(codes, tf.stack([0, tf.size(codes)]))
+    joined = pack(codes, tf.constant([0]), tf.shape(codes))
     fenced = tf.strings.regex_replace(joined, pattern, FENCE + rb"\0" + FENCE)
     parts = tf.raw_ops.StringSplitV2(input=fenced, sep=FENCE).values
     lengths = tf.strings.length(parts, "UTF8_CHAR")

@@ -63,15 +63,19 @@ class TokenizerSpec:
 
         def ids(name: str, values: Iterable[int]) -> list[int]:
             check.instance(name, values, Iterable, "a list of ids")
-            return [check.integer(name, value, 0, size - 1) for value in values]
+            given = list(values)
+            if set(map(type, given)) == {int} and min(given) >= 0 and max(given) < size:
+                return given
+            return [check.integer(name, value, 0, size - 1) for value in given]
 
         given = zip(_ROLES, (pad_token_id, mask_token_id, bos_token_id, eos_token_id), strict=True)
         roles = {name: check.optional(name, index, 0, size - 1) for name, index in given}
         sentinels = ids("sentinel_token_ids", sentinel_token_ids)
         special = {*ids("special_token_ids", special_token_ids), *sentinels}
         special.update(index for index in roles.values() if index is not None)
-        continuing = sorted(set(ids("continuation_ids", continuation_ids)) - special)
-        flags = np.zeros(continuing[-1] + 1 if continuing else 0, bool)
+        continuing = np.array(ids("continuation_ids", continuation_ids), np.int64)
+        continuing = continuing[~np.isin(continuing, list(special))]
+        flags = np.zeros(continuing.max(initial=-1) + 1, bool)
         flags[continuing] = True
         vars(self).update(
             roles,

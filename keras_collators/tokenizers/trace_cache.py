@@ -5,21 +5,31 @@ from typing import Any
 
 import tensorflow as tf
 
+# Tracing and optimising a graph takes as long as some ten small calls that run op by op.
+_UNTRACED_CALLS, _UNTRACED_BYTES = 4, 2**14
+
 
 class TraceCache:
     """Not trackable, so a SavedModel holds only the traces that its own functions call."""
 
     def __init__(self) -> None:
         self._traced: dict[Hashable, Any] = {}
+        self._untraced_calls = 0
 
     def run(self, key: Hashable, function: Callable[..., Any], vectors: Sequence[Any]) -> Any:
-        """Calls `function` on nested vectors of any length. Equal keys share a trace."""
+        """Calls `function` on nested vectors of any length. Equal keys share a trace.
+
+        The first few eager calls on little text need none, so that a prompt gets its ids at once.
+        """
+
+        def on_host(*arguments: Any) -> Any:
+            with tf.device("CPU:0"):
+                return function(*arguments)
+
         if key not in self._traced:
-
-            def on_host(*arguments: Any) -> Any:
-                with tf.device("CPU:0"):
-                    return function(*arguments)
-
+            if self._untraced_calls < _UNTRACED_CALLS and _is_small_and_eager(vectors):
+                self._untraced_calls += 1
+                return on_host(*vectors)
             specs = tf.nest.map_structure(
                 lambda vector: tf.TensorSpec([None], vector.dtype), vectors
             )
@@ -27,3 +37,10 @@ class TraceCache:
                 traced = tf.function(on_host, autograph=False).get_concrete_function(*specs)
             self._traced[key] = traced
         return self._traced[key](*vectors)
+
+
+def _is_small_and_eager(vectors: Sequence[Any]) -> bool:
+    if not tf.executing_eagerly():
+        return False
+    strings = (vector for vector in tf.nest.flatten(vectors) if vector.dtype == tf.string)
+    return sum(tf.strings.length(vector).numpy().sum() for vector in strings) <= _UNTRACED_BYTES

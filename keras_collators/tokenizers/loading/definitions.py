@@ -1,5 +1,6 @@
 """Reading settings and writing parts of a tokenizer.json, for every format of vocabulary."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +14,8 @@ Fields = dict[str, Any]
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _MAX_MERGE_WORK = 2**27
 _FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+_FIELDS_AT_ONCE = 512
+_dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def named_token(settings: JsonObject, *keys: str) -> str | None:
@@ -104,7 +107,26 @@ def to_text(definition: Fields) -> str:
     merges = model.get("merges") if isinstance(model, dict) else None
     if isinstance(merges, list) and (joined := _joined_pairs(merges)):
         merges[:] = joined
-    return json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
+    return _dump_object(definition, ("model", "vocab"))
+
+
+def _dump_object(fields: Fields, path: Sequence[str]) -> str:
+    """As `_dump`, but the large object at the end of `path` is written a few fields at a time.
+
+    `json` makes a tuple of every field first, and so many at once set off the garbage collector.
+    """
+    if path:
+        parts = (
+            f"{_dump(key)}:{_dump_object(value, path[1:])}"
+            if key == path[0] and isinstance(value, dict)
+            else _dump({key: value})[1:-1]
+            for key, value in fields.items()
+        )
+    else:
+        items = iter(fields.items())
+        chunks = iter(lambda: dict(itertools.islice(items, _FIELDS_AT_ONCE)), {})
+        parts = (_dump(chunk)[1:-1] for chunk in chunks)
+    return "{" + ",".join(parts) + "}"
 
 
 def _joined_pairs(merges: list[Any]) -> list[str]:

@@ -24,12 +24,13 @@ def read(model: JsonObject, vocabulary: dict[str, int]) -> np.ndarray:
     rules = np.empty([len(merges), 3], np.int64)
     for start in range(0, len(merges), _CHUNK):
         parts = _parts(model, merges[start : start + _CHUNK])
-        lefts, rights = parts[::2], parts[1::2]
+        merged = map(operator.add, parts[::2], parts[1::2])
         try:
-            for column, pieces in enumerate([lefts, rights, map(operator.add, lefts, rights)]):
-                rules[start : start + _CHUNK, column] = list(map(vocabulary.__getitem__, pieces))
+            ids = np.array(operator.itemgetter(*parts, *merged)(vocabulary), np.int64)
         except KeyError as error:
             segmentation.id_of(model, vocabulary, error.args[0])
+        rules[start : start + _CHUNK, :2] = ids[: len(parts)].reshape(-1, 2)
+        rules[start : start + _CHUNK, 2] = ids[len(parts) :]
     keys = pair_keys(rules[:, 0], rules[:, 1])
     if np.diff(np.sort(keys)).all():
         return rules

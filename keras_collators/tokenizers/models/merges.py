@@ -189,7 +189,7 @@ def threats(rules: np.ndarray) -> np.ndarray | None:
     a pair's key modulo its size: pairs that share a place get the earlier rank, which is still
     true. There is none if a piece can be made in two ways.
     """
-    if len(np.unique(rules[:, 2])) < len(rules):
+    if np.bincount(rules[:, 2]).max(initial=0) > 1:
         return None
     table = np.full(3 * len(rules) | 1, len(rules), np.int32)
     maker = np.full(rules.max(initial=0) + 1, -1)

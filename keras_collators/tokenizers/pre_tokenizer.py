@@ -151,6 +151,8 @@ def _by_pattern(step: JsonObject) -> texts.Step:
     pattern = Pattern(step)
 
     def split(text: texts.CharStream) -> texts.CharStream:
+        if behavior == "Isolated":
+            return text._replace(word_starts=pattern.edges(text.chars, text.word_starts))
         starts, ends = pattern.find(text.chars, text.word_starts)
         if pattern.string is None:
             return cut(text, starts, ends, behavior, invert)

@@ -200,7 +200,8 @@ def test_random_patterns(make):
     for number in range(3 * ROUNDS):
         pattern = make(random.Random(number))
         try:
-            assert_same_words(split("Removed", True, Regex=pattern), texts=TEXTS[::2])
+            step = ("Removed", True) if number % 3 else ("Isolated", False)
+            assert_same_words(split(*step, Regex=pattern), texts=TEXTS[::2])
             translated += 1
         except ValueError as error:
             assert str(error).startswith("Tokenizer") and "pattern" in str(error), pattern

@@ -64,7 +64,10 @@ def chain(*mappings: Mapping) -> Mapping:
     """One mapping with the effect of applying these in turn."""
     result: Mapping = {}
     for mapping in mappings:
-        result = mapping | {code: output.translate(mapping) for code, output in result.items()}
+        # Most outputs have no letter that changes, and `translate` is slow to find that out.
+        stays = set(map(chr, mapping)).isdisjoint
+        changed = {code: old.translate(mapping) for code, old in result.items() if not stays(old)}
+        result = mapping | result | changed
     return result
 
 

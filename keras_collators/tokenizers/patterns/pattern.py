@@ -32,6 +32,15 @@ _MAX_CONTEXTS = 64
 _ENDS_PIECE, _DOUBT = _MAX_SYMBOLS, 2 * _MAX_SYMBOLS
 
 
+class _Pieces(NamedTuple):
+    """A text, cut where no match can go on. A piece that is in no doubt is one match."""
+
+    symbols: tf.Tensor
+    is_last: tf.Tensor  # for each character, whether its piece ends with it
+    splits: tf.Tensor
+    doubted: tf.Tensor  # the numbers of the pieces that must be searched
+
+
 class Pattern:
     """The `pattern` of a Split or Replace step: a `String` or a `Regex`."""
 
@@ -74,28 +83,46 @@ class Pattern:
         if self.string and len(self.string) == 1:
             starts = indexing.positions(chars == ord(self.string))
             return starts, starts + 1
-        edge, count = self._edge, self._codes.shape[1]
+        pieces = self._cut(chars, part_starts)
+        starts, ends, counts = self._search(pieces)
+        splice = indexing.Splice(pieces.doubted, tf.ones_like(counts), counts)
+        return splice(pieces.splits[:-1], starts), splice(pieces.splits[1:], ends)
+
+    def edges(self, chars: tf.Tensor, part_starts: tf.Tensor) -> tf.Tensor:
+        """Flags where a part or a match starts or a match ends. It is cheaper than `find`."""
+        if self.string and len(self.string) == 1:
+            found = chars == ord(self.string)
+            return part_starts | found | indexing.previous(found, False)
+        pieces = self._cut(chars, part_starts)
+        matches = tf.concat(self._search(pieces)[:2], 0)
+        doubts = take(pieces.splits, tf.concat([pieces.doubted, pieces.doubted + 1], 0))
+        # A cut has two votes. It loses one for a doubted piece on either side, and a match that
+        # starts or ends at a place gives it one.
+        changes = tf.concat([tf.ones_like(matches, tf.int8), -tf.ones_like(doubts, tf.int8)], 0)
+        votes = indexing.scatter(tf.concat([matches, doubts], 0), changes, tf.size(chars) + 1)
+        cuts = tf.cast(indexing.previous(pieces.is_last, True), tf.int8)
+        return part_starts | (votes[:-1] + cuts + cuts > 0)
+
+    def _cut(self, chars: tf.Tensor, part_starts: tf.Tensor) -> _Pieces:
+        edge, count = self._edge, len(self._codes)
         classes = tf.where(chars >= EDGE, edge, texts.look_up(self._classes, chars))
         before = tf.where(part_starts, edge, indexing.previous(classes, edge))
         after = indexing.following(tf.where(part_starts, edge, classes), edge)
         codes = take(self._codes.reshape(-1), (before * count + classes) * count + after)
         low_bits = tf.cast(codes, tf.uint8)
-        stops = indexing.positions(low_bits >= _ENDS_PIECE) + 1
-        starts = indexing.previous(stops, 0)
-        doubted = tf.unique(indexing.search(stops, indexing.positions(codes >= _DOUBT), "right")).y
+        is_last = low_bits >= _ENDS_PIECE
+        splits = indexing.positions(tf.concat([[True], is_last], 0))
+        doubted = tf.unique(indexing.search(splits, indexing.positions(codes >= _DOUBT), "right")).y
         symbols = tf.bitwise.bitwise_and(low_bits, _MAX_SYMBOLS - 1)
-        *found, counts = self._search(symbols, take(starts, doubted), take(stops, doubted))
-        splice = indexing.Splice(doubted, tf.ones_like(doubted), counts)
-        return splice(starts, found[0]), splice(stops, found[1])
+        return _Pieces(symbols, is_last, splits, doubted - 1)
 
-    def _search(
-        self, symbols: tf.Tensor, starts: tf.Tensor, stops: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Where the matches in these pieces start and end, and how many each piece has.
+    def _search(self, pieces: _Pieces) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Where the matches in the doubted pieces start and end, and how many each has.
 
         A match costs RE2 140 ns, so it only sees the distinct pieces, which are few.
         """
-        distinct, which = tf.unique(texts.pack(symbols, starts, stops))
+        starts, stops = (take(pieces.splits, pieces.doubted + end) for end in (0, 1))
+        distinct, which = tf.unique(texts.pack(pieces.symbols, starts, stops))
         fenced = tf.strings.regex_replace(distinct, self._regex, FENCE + rb"\0" + FENCE)
         fenced, bounds = texts.unpack(fenced, tf.uint8)
         fences = indexing.positions(fenced == ord(FENCE))

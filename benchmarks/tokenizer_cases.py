@@ -35,7 +35,7 @@ MODELS = [
     Model("BERT", "google-bert/bert-base-uncased"),
     Model("T5", "google-t5/t5-small"),
     GPT2,
-    Model("Llama 3 (SmolLM3)", "HuggingFaceTB/SmolLM3-3B", _CURRENT | {"tiktoken": 1.5}),
+    Model("Llama 3 (SmolLM3)", "HuggingFaceTB/SmolLM3-3B", _CURRENT | {"tiktoken": 2.0}),
     Model("Granite", "ibm-granite/granite-4.0-350m", _CURRENT),
     Model("Whisper", "openai/whisper-tiny", _CURRENT),
 ]

@@ -1,10 +1,12 @@
 """Times loading a tokenizer, up to its first ids, beside transformers' `AutoTokenizer`.
 
 Each load has a new process and reads a local folder. Times are CPU seconds of all threads, and
-start once the library is imported.
+start once the library is imported. Our first ids need no graph, but a `tf.data` pipeline does, so
+the time to the first batch of one is taken too, in a process of its own.
 """
 
 import argparse
+import functools
 import multiprocessing
 import statistics
 import time
@@ -28,13 +30,19 @@ class Load(NamedTuple):
     ids: list[list[int]]
 
 
-def ours(folder: str) -> Load:
+def ours(folder: str, in_pipeline: bool = False) -> Load:
+    import tensorflow as tf
+
     from keras_collators import Tokenizer
 
     start = time.process_time()
     tokenizer = Tokenizer.from_pretrained(folder)
     loaded = time.process_time() - start
-    ids = tokenizer(TEXTS)["input_ids"].to_list()
+    if in_pipeline:
+        batch = next(iter(tf.data.Dataset.from_tensors(TEXTS).map(tokenizer)))
+    else:
+        batch = tokenizer(TEXTS)
+    ids = batch["input_ids"].to_list()
     return Load(loaded, time.process_time() - start, ids)
 
 
@@ -60,19 +68,21 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("models", nargs="*", default=MODELS, help="hub names or folders")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args(argv)
-    print("| Tokenizer | Loaded | First ids | `AutoTokenizer` | Ratio |\n|---|--:|--:|--:|--:|")
+    print("| Tokenizer | Loaded | First ids | In a pipeline | `AutoTokenizer` | Time over its |")
+    print("|---|--:|--:|--:|--:|--:|")
+    loads = (ours, functools.partial(ours, in_pipeline=True), auto_tokenizer)
     for model in arguments.models:
         folder = str(pretrained.find(model, None, None, None, None, False).parent)
-        rounds = [
-            (in_new_process(ours, folder), in_new_process(auto_tokenizer, folder))
-            for _ in range(arguments.rounds)
-        ]
-        if any(own.ids != peer.ids for own, peer in rounds):
-            raise AssertionError(f"Our ids for {model} differ from those of transformers.")
-        times = [(own.loaded, own.first_ids, peer.first_ids) for own, peer in rounds]
-        loaded, first, peer = map(statistics.median, zip(*times, strict=True))
-        row = f"| {model} | {loaded:.2f} s | {first:.2f} s | {peer:.2f} s | {first / peer:.1f} |"
-        print(row, flush=True)
+        times = []
+        for _ in range(arguments.rounds):
+            own, mapped, peer = (in_new_process(load, folder) for load in loads)
+            if not own.ids == mapped.ids == peer.ids:
+                raise AssertionError(f"Our ids for {model} differ from those of transformers.")
+            times.append((own.loaded, own.first_ids, mapped.first_ids, peer.first_ids))
+        usual = [statistics.median(column) for column in zip(*times, strict=True)]
+        ratios = ", ".join(f"{seconds / usual[-1]:.1f}x" for seconds in usual[1:3])
+        cells = [model, *(f"{seconds:.2f} s" for seconds in usual), ratios]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

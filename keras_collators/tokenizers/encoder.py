@@ -18,6 +18,9 @@ from keras_collators.tokenizers.processors.truncation import CutReport, Truncati
 from keras_collators.tokenizers.text import indexing
 from keras_collators.tokenizers.trace_cache import TraceCache
 
+# Tracing and optimising the graph takes as long as about ten small calls that run op by op.
+_UNTRACED_CALLS = 4
+
 
 class Request(NamedTuple):
     """How rows are laid out and cut, and which of their features are wanted."""
@@ -31,7 +34,7 @@ class Request(NamedTuple):
 class TextEncoder:
     def __init__(self, pipeline: Pipeline, takes_words: bool) -> None:
         self._pipeline, self._takes_words = pipeline, takes_words
-        self._traces = TraceCache()
+        self._traces = TraceCache(_UNTRACED_CALLS)
 
     def encode(
         self, texts: Sequence[Feature], is_split_into_words: bool, request: Request

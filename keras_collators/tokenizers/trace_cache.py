@@ -5,30 +5,30 @@ from typing import Any
 
 import tensorflow as tf
 
-# Tracing and optimising a graph takes as long as some ten small calls that run op by op.
-_UNTRACED_CALLS, _UNTRACED_BYTES = 4, 2**14
+# An untraced call computes every feature, wanted or not, so it only pays on little text.
+_UNTRACED_BYTES = 2**14
 
 
 class TraceCache:
-    """Not trackable, so a SavedModel holds only the traces that its own functions call."""
+    """Not trackable, so a SavedModel holds only the traces that its own functions call.
 
-    def __init__(self) -> None:
+    The first `untraced_calls` eager calls on little text run op by op, and wait for no trace.
+    """
+
+    def __init__(self, untraced_calls: int = 0) -> None:
         self._traced: dict[Hashable, Any] = {}
-        self._untraced_calls = 0
+        self._untraced_calls = untraced_calls
 
     def run(self, key: Hashable, function: Callable[..., Any], vectors: Sequence[Any]) -> Any:
-        """Calls `function` on nested vectors of any length. Equal keys share a trace.
-
-        The first few eager calls on little text need none, so that a prompt gets its ids at once.
-        """
+        """Calls `function` on nested vectors of any length. Equal keys share a trace."""
 
         def on_host(*arguments: Any) -> Any:
             with tf.device("CPU:0"):
                 return function(*arguments)
 
         if key not in self._traced:
-            if self._untraced_calls < _UNTRACED_CALLS and _is_small_and_eager(vectors):
-                self._untraced_calls += 1
+            if self._untraced_calls > 0 and _is_small_and_eager(vectors):
+                self._untraced_calls -= 1
                 return on_host(*vectors)
             specs = tf.nest.map_structure(
                 lambda vector: tf.TensorSpec([None], vector.dtype), vectors

@@ -1,6 +1,7 @@
 import pytest
 import tensorflow as tf
 
+from keras_collators.tokenizers import trace_cache
 from keras_collators.tokenizers.trace_cache import TraceCache
 
 _RUN_TRACED = TraceCache.run
@@ -24,3 +25,4 @@ def untraced(monkeypatch):
 @pytest.fixture
 def traced(untraced, monkeypatch):
     monkeypatch.setattr(TraceCache, "run", _RUN_TRACED)
+    monkeypatch.setattr(trace_cache, "_UNTRACED_BYTES", -1)

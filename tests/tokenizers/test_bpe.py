@@ -1,13 +1,18 @@
 """BPE with merges in any order, against `tokenizers`, on alphabets so small that pairs collide."""
 
+import itertools
 import json
 import os
 import random
 
+import numpy as np
 import pytest
 import tokenizers
 
 import keras_collators as kc
+from keras_collators.tokenizers.loading import definitions, merge_pairs
+from keras_collators.tokenizers.loading.json_object import JsonObject
+from keras_collators.tokenizers.models import merge_rules
 from tests.tokenizers import parity
 from tests.tokenizers.layouts import kind
 
@@ -75,3 +80,51 @@ def test_unknown_letters(options, stand_in):
     units = [*"aab  xé今🫠", "<unk>", "ba"]
     texts = ["".join(rng.choices(units, k=rng.randrange(7))) for _ in range(500)]
     assert_same(texts, pieces, merges, unk_token="<unk>", **options)
+
+
+def merged_by_definition(text, ranks):
+    """The pieces of a text, and the ranks of the rules that made them."""
+    pieces, used = list(text), []
+    while due := [(ranks[p], at) for at, p in enumerate(itertools.pairwise(pieces)) if p in ranks]:
+        rank, at = min(due)
+        pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
+        used.append(rank)
+    return pieces, used
+
+
+def test_derivations_equal_merging_each_piece():
+    for seed in range(5 * ROUNDS):
+        rng = random.Random(seed)
+        pieces, merges = random_rules(rng, "abcd"[: rng.randint(1, 4)])
+        vocabulary = {piece: index for index, piece in enumerate(pieces)}
+        rules = merge_rules.read(JsonObject("model", {"merges": merges}), vocabulary)
+        found = merge_rules.Derivations(rules, np.array(list(map(len, pieces))))
+        ranks = {tuple(pair): rank for rank, pair in enumerate(merges)}
+        parts, used = zip(*(merged_by_definition(piece, ranks) for piece in pieces), strict=True)
+        assert found.whole.tolist() == [len(own) == 1 for own in parts], seed
+        assert set(np.flatnonzero(found.useful)) == set().union(*used), seed
+
+
+def test_rules_beyond_the_limit_of_study_still_apply(monkeypatch):
+    monkeypatch.setattr(merge_rules, "_MAX_STEPS", 0)
+    pieces, merges = [*"abc", "ab", "bc", "abc"], ["b c", "a b", "ab c", "a bc"]
+    assert_same(["abc", "cabcab"], pieces, merges)
+
+
+@pytest.mark.parametrize("ignore_merges", [False, True])
+def test_words_that_differ_only_in_their_high_bits(ignore_merges):
+    letters = ["a", "\0", "\1", "\U00010061", "\U00020061"]
+    pieces = [*letters, "aa", "a\1", "a\U00010061", "\U00020061a"]
+    texts = [*letters, *map("".join, itertools.product(letters, repeat=2))]
+    assert_same(texts, pieces, [["a", "a"], ["a", "\U00010061"]], ignore_merges=ignore_merges)
+
+
+@pytest.mark.parametrize("piece", ["b", '"', "\\", '",\n', "]", "é", " ", "b c"])
+def test_pairs_are_joined_before_parsing_as_they_are_after(piece):
+    merges = [("a", piece), (piece, "a"), (piece, piece)]
+    pieces = ["a", piece, *map("".join, merges), *map(str, range(600))]
+    model = tokenizers.models.BPE({own: index for index, own in enumerate(pieces)}, merges)
+    content = tokenizers.Tokenizer(model).to_str(pretty=True).encode()
+    parsed, joined = json.loads(content), json.loads(merge_pairs.join(content))
+    assert (joined == parsed) == (" " in piece)
+    assert json.loads(definitions.to_text(parsed)) == joined

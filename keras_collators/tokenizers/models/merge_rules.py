@@ -14,8 +14,8 @@ from keras_collators.tokenizers.loading.json_object import JsonObject
 from keras_collators.tokenizers.models import segmentation
 from keras_collators.tokenizers.models.merges import pair_keys
 
-_CHUNK = 4096  # So many merges are read at a time, which keeps their strings in the cache.
-_MAX_STEPS = 20_000  # Llama 3 takes about 600.
+_CHUNK = 1024  # So many merges are read at a time, which keeps their strings in the cache.
+_MAX_STEPS = 20_000  # Llama 3 takes about 900.
 
 
 def read(model: JsonObject, vocabulary: dict[str, int]) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Pillow's resize, as products of small matrices.
 
-Pillow filters the rows and then the columns, with weights of 22 bits, and rounds to uint8 after
+Pillow filters one axis and then the other, with weights of 22 bits, and rounds to uint8 after
 each pass. `tf.image.resize` does none of this, and is off by up to 12 levels with `antialias`.
 """
 
@@ -46,15 +46,25 @@ def resize(image: tf.Tensor, rows: ResizedAxis, columns: ResizedAxis, resample: 
     What is cropped away is never computed, and a crop larger than the image is black around it.
     """
     height, width, channels = tf.unstack(tf.shape(image), 3)
-    by_column = tf.reshape(tf.transpose(tf.reshape(image, [height, -1])), [width, -1])
-    by_column = _resize_first_axis(by_column, columns, resample)
-    by_row = tf.transpose(tf.reshape(by_column, [-1, height]))
-    by_row = _resize_first_axis(by_row, rows, resample)
-    return tf.reshape(by_row, [rows.count, columns.count, channels])
+    down, across = _bands(height, rows, resample), _bands(width, columns, resample)
+    # The order shows, since each pass clips. This is Pillow 13's rule.
+    lost_rows = height - tf.cast(rows.size, tf.int32)
+    rows_first = lost_rows > tf.maximum(2 * (width - tf.cast(columns.size, tf.int32)), 0)
+
+    def resize_rows(values: tf.Tensor, is_due: tf.Tensor) -> tf.Tensor:
+        return tf.cond(is_due, lambda: _apply(down, values, rows, resample), lambda: values)
+
+    by_row = resize_rows(tf.reshape(image, [height, -1]), rows_first)
+    by_column = _apply(across, tf.reshape(tf.transpose(by_row), [width, -1]), columns, resample)
+    by_row = tf.transpose(tf.reshape(by_column, [-1, tf.shape(by_row)[0]]))
+    return tf.reshape(resize_rows(by_row, ~rows_first), [rows.count, columns.count, channels])
 
 
-def _resize_first_axis(values: tf.Tensor, axis: ResizedAxis, resample: str) -> tf.Tensor:
-    sources, weights = _bands(tf.shape(values)[0], axis, resample)
+def _apply(
+    bands: tuple[tf.Tensor, tf.Tensor], values: tf.Tensor, axis: ResizedAxis, resample: str
+) -> tf.Tensor:
+    """Resizes the first axis of a matrix."""
+    sources, weights = bands
     sums = tf.matmul(weights, tf.cast(tf.gather(values, sources), tf.float32)) + 0.5
     if resample != "bilinear":
         sums = tf.raw_ops.ClipByValue(t=sums, clip_value_min=0.0, clip_value_max=255.0)

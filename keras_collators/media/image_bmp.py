@@ -41,7 +41,9 @@ def decode(file: tf.Tensor) -> tf.Tensor:
     """uint8 `[height, width, 3 or 4]`."""
     facts = layout(file)
     height, row_bytes = tf.abs(facts.height), (facts.width * facts.depth + 31) // 32 * 4
-    body = piece(file, little(octets(file, 10, 4), 0, 4), height * row_bytes)
+    # Some writers leave out the last row's padding.
+    padding = piece(tf.constant(bytes(3)), 0, row_bytes - (facts.width * facts.depth + 7) // 8)
+    body = piece(file + padding, _start_of_rows(file, facts), height * row_bytes)
     # This fails if the file is cut short.
     rows = tf.reshape(tf.io.decode_raw(body, tf.uint8), [height, row_bytes])
     rows = tf.cond(facts.height > 0, lambda: tf.reverse(rows, [0]), lambda: rows)
@@ -52,6 +54,20 @@ def decode(file: tf.Tensor) -> tf.Tensor:
     ]
     which = tf.where(facts.depth <= 8, 0, tf.where(tf.equal(facts.depth, 24), 1, 2))
     return tf.switch_case(which, readers)
+
+
+def _start_of_rows(file: tf.Tensor, facts: BmpLayout) -> tf.Tensor:
+    """Some writers state 0, or forget that the palette comes first."""
+    head, end_of_header = octets(file, 0, 50), _FILE_HEADER + facts.header_bytes
+    stated, is_oldest = little(head, 10, 4), tf.equal(facts.header_bytes, _OLDEST_HEADER)
+    used = little(head, 46, 4)
+    colours = tf.where(is_oldest | tf.equal(used, 0), 2**facts.depth, used)
+    palette_bytes = colours * tf.cast(facts.depth <= 8, tf.int64) * _entry_bytes(facts)
+    return tf.where(stated > end_of_header, stated, end_of_header + palette_bytes)
+
+
+def _entry_bytes(facts: BmpLayout) -> tf.Tensor:
+    return 4 - tf.cast(tf.equal(facts.header_bytes, _OLDEST_HEADER), tf.int64)
 
 
 def _pixels(rows: tf.Tensor, facts: BmpLayout) -> tf.Tensor:
@@ -65,9 +81,9 @@ def _from_palette(file: tf.Tensor, rows: tf.Tensor, facts: BmpLayout) -> tf.Tens
         tf.cast(rows, tf.int32)[..., None], tf.range(8 - depth, -1, -depth)
     )
     indices = tf.reshape(shifted % 2**depth, [tf.shape(rows)[0], -1])[:, : facts.width]
-    entry_bytes = tf.where(tf.equal(facts.header_bytes, _OLDEST_HEADER), 3, 4)
     palette = tf.cast(octets(file, _FILE_HEADER + facts.header_bytes, 1024), tf.uint8)
-    colours = tf.gather(palette, tf.range(256)[:, None] * entry_bytes + [2, 1, 0])
+    entries = tf.range(256, dtype=tf.int64) * _entry_bytes(facts)
+    colours = tf.gather(palette, entries[:, None] + [2, 1, 0])
     return tf.gather(colours, indices)
 
 

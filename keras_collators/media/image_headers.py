@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_collators.media import image_bmp, image_gif, image_orientation
-from keras_collators.media.image_bytes import after, among, big, little, octets, piece, starts
+from keras_collators.media import image_bmp, image_gif, image_orientation, image_png
+from keras_collators.media.image_bytes import among, big, little, octets, piece, starts
 
 FORMATS = ("JPEG", "PNG", "WebP", "GIF", "BMP")
 UNKNOWN = len(FORMATS)
@@ -124,9 +124,8 @@ def _jpeg(files: tf.Tensor) -> _StoredFacts:
         name, is_app1 = piece(files, at + 4, len(_XMP_NAME)), tf.equal(marker, _APP1)
         flags = [among(marker, *_FRAME_MARKERS), is_app1 & starts(name, b"Exif\0\0")]
         flags.append(is_app1 & tf.equal(name, _XMP_NAME))
-        return tf.where(among(marker, _START_OF_SCAN, _END_OF_IMAGE), ends, following), tf.stack(
-            flags
-        )
+        is_last = among(marker, _START_OF_SCAN, _END_OF_IMAGE)
+        return tf.where(is_last, ends, following), tf.stack(flags)
 
     frame_at, *others = _walk(files, 2 * tf.ones_like(files, tf.int64), step, 3)
     exif, xmp = (piece(files, at + 4, big(octets(files, at, 4), 2, 2) - 2) for at in others)
@@ -136,15 +135,10 @@ def _jpeg(files: tf.Tensor) -> _StoredFacts:
 
 
 def _png(files: tf.Tensor) -> _StoredFacts:
-    """Searches for the metadata, which may follow thousands of chunks of pixels."""
     head = octets(files, 0, 24)
     has_size = tf.cast(tf.equal(piece(files, 12, 4), b"IHDR"), tf.int64)
-    exif = tf.zeros_like(files)
-    for order in (b"MM\0*", b"II*\0"):
-        rest = after(files, b"eXIf" + order)
-        exif = tf.where(tf.equal(rest, ""), exif, order + piece(rest, 0, 2**16))
-    xmp = piece(after(files, b"iTXtXML:com.adobe.xmp\0"), 0, 2**16)
-    return _plain(files, big(head, 20, 4) * has_size, big(head, 16, 4))._replace(exif=exif, xmp=xmp)
+    facts = _plain(files, big(head, 20, 4) * has_size, big(head, 16, 4))
+    return facts._replace(exif=image_png.exif(files), xmp=image_png.xmp(files))
 
 
 def _webp(files: tf.Tensor) -> _StoredFacts:

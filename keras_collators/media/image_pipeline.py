@@ -35,6 +35,18 @@ def _trace(function: Callable[..., Any], *specs: tf.TensorSpec) -> Any:
         return tf.function(on_host, autograph=False).get_concrete_function(*specs)
 
 
+def _call(traced: Any, files: tf.Tensor) -> Any:
+    if tf.executing_eagerly():
+        return traced(files)
+    # The op that runs an inner dataset is marked as stateful, which would stop the user's
+    # iterator from being saved. The function is pure, and this kind of call says so.
+    types = [tensor.dtype for tensor in traced.outputs]
+    flat = tf.raw_ops.PartitionedCall(args=[files, *traced.captured_inputs], Tout=types, f=traced)
+    for tensor, result in zip(flat, traced.outputs, strict=True):
+        tensor.set_shape(result.shape)
+    return tf.nest.pack_sequence_as(traced.structured_outputs, flat)
+
+
 @functools.cache
 def _opener() -> Any:
     def open_files(encoded: tf.Tensor) -> tuple[tf.Tensor, ImageHeaders]:
@@ -74,22 +86,10 @@ class ImagePipeline:
     def _run(self, method: Callable[..., Any], encoded: tf.Tensor) -> Any:
         if method.__name__ not in self._traced:
             self._traced[method.__name__] = _trace(method, _FILES)
-        traced = self._traced[method.__name__]
-        if tf.executing_eagerly():
-            return traced(encoded)
-        # The op that runs an inner dataset is marked as stateful, which would stop the user's
-        # iterator from being saved. The function is pure, and this kind of call says so.
-        results = traced.structured_outputs
-        types = [tensor.dtype for tensor in tf.nest.flatten(results)]
-        flat = tf.raw_ops.PartitionedCall(
-            args=[encoded, *traced.captured_inputs], Tout=types, f=traced
-        )
-        for tensor, result in zip(flat, traced.outputs, strict=True):
-            tensor.set_shape(result.shape)
-        return tf.nest.pack_sequence_as(results, flat)
+        return _call(self._traced[method.__name__], encoded)
 
     def _open(self, encoded: tf.Tensor) -> tuple[tf.Tensor, ImageHeaders, tf.Tensor]:
-        files, headers = _opener()(encoded)
+        files, headers = _call(_opener(), encoded)
         faults = image_faults.from_headers(files, headers, self.settings.max_pixels)
         return files, headers, tf.reshape(faults, [-1])
 
@@ -145,10 +145,8 @@ class ImagePipeline:
         scale = np.full(3, settings.rescale_factor if settings.do_rescale else 1.0)
         shift = np.zeros(3)
         if settings.do_normalize:
-            scale, shift = (
-                scale / settings.image_std,
-                np.divide(settings.image_mean, settings.image_std),
-            )
+            scale /= settings.image_std
+            shift = np.divide(settings.image_mean, settings.image_std)
         # Broadcasting along a last axis of three is several times slower than along a whole row.
         row = int(np.prod(settings.shape[1:]))
         values = tf.cast(tf.reshape(images, [-1, settings.shape[0], row]), tf.float32)

@@ -26,6 +26,9 @@ _OPTIONS = {
     "allow_empty_replies": "allow_empty_replies=True is --allow-empty-replies",
     "chat_template_kwargs": "chat_template_kwargs is --template-variables",
     "chat_template": "chat_template is --chat-template",
+    "image_processor": "image_processor is --image-processor",
+    "prepend_images": "prepend_images=True is --prepend-images",
+    "media_root": "media_root is --media-root",
     "train_on": "train_on is --train-on, once for each role",
     "columns=": 'columns={"a": "b"} is --column a=b, and columns={"a": None} is --column a=',
     "keep_columns": "keep_columns is --keep",
@@ -44,6 +47,9 @@ _FOR_CHATS = (
     "train_on",
     "drop_reasoning",
     "allow_empty_replies",
+    "image_processor",
+    "prepend_images",
+    "media_root",
 )
 _FOR_FILES = (*_FOR_CHATS, "text", "documents", "column", "keep", "file_option", "skip_invalid")
 
@@ -133,6 +139,9 @@ def _add_reading(parser: argparse.ArgumentParser, sources: str) -> None:
     add("--train-on", metavar="WHAT", help="as ChatTokenizer's argument (assistant)", **each)
     add("--drop-reasoning", action="store_true", help="leave out what replies think")
     add("--allow-empty-replies", action="store_true", help="train on replies with no text")
+    add("--image-processor", metavar="NAME", help="a model's name or folder, to read images for it")
+    add("--prepend-images", action="store_true", help="for rows that don't mark their images")
+    add("--media-root", metavar="FOLDER", help="where the images' paths start (the data's folder)")
 
 
 def _conflict(arguments: argparse.Namespace) -> str | None:

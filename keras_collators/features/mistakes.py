@@ -9,6 +9,7 @@ from keras_collators import keys
 from keras_collators.features import alignment, table
 from keras_collators.features.batch import Batch
 from keras_collators.features.reader import Reader
+from keras_collators.keys import RESPONSE_MASK
 from keras_collators.ops import checks, labels, prompts, rows
 
 # What other libraries call a feature, by our name for it. They differ too much in their details,
@@ -26,7 +27,7 @@ _OTHER_NAMES = {
 _PROMPT_LENGTHS = r"(prompt|source|prefix)_len(gth)?s?|answer_start_idx"
 # Masks whose meaning is known, with any prefix. KerasHub's `response_mask` is one on the loss.
 _KNOWN_MASKS = tuple(
-    f"_{n}" for n in (*table.KEYS, "text_mask") if "_mask" in n and n != "response_mask"
+    f"_{n}" for n in (*table.KEYS, "text_mask") if "_mask" in n and n != RESPONSE_MASK
 )
 
 SHIFTED = (

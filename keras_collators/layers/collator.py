@@ -1,7 +1,7 @@
 """The base of all collators."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 import keras
 import tensorflow as tf
@@ -14,6 +14,7 @@ from keras_collators.features.reader import Reader
 from keras_collators.features.roles import Declarations
 from keras_collators.features.table import Role
 from keras_collators.keys import END_POSITIONS, INPUT_IDS, LABELS, START_POSITIONS
+from keras_collators.keywords import LayerOptions
 from keras_collators.layers import options
 from keras_collators.layers.collation import Collation, Hook, Outputs
 from keras_collators.layers.padder import Padder
@@ -55,6 +56,10 @@ class Collator(TensorLayer):
     ...         return {"labels": kc.ops.labels_where(last & batch.real, batch["input_ids"])}
     >>> LastToken(kc.TokenizerSpec(20, 0))([[5, 6, 7], [8, 9]])["labels"].numpy().tolist()
     [[-100, -100, 7], [-100, 9, -100]]
+
+    A layer has `supports_jit = True` if its arguments make its shapes static, or once a Functional
+    model has given it dense input. Otherwise Keras compiles no model that holds it, since ragged
+    rows would take a compilation for each batch.
     """
 
     reads: ClassVar[Mapping[str, Role]] = {INPUT_IDS: "token"}
@@ -87,7 +92,7 @@ class Collator(TensorLayer):
         max_images: int | None = None,
         pad_values: options.PadValues | None = None,
         features: Mapping[str, Role] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         options.refuse_unknown(type(self), kwargs)
         super().__init__(**kwargs)

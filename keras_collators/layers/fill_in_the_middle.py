@@ -1,6 +1,6 @@
 """Fill in the middle (Bavarian et al., 2022)."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
 from keras_collators.keys import INPUT_IDS
+from keras_collators.keywords import LayerOptions
 from keras_collators.ops import middles, seeds
 from keras_collators.ops.draws import Draws
 from keras_collators.ops.rows import Feature
@@ -32,7 +33,7 @@ class FillInTheMiddle(TensorLayer):
         rate: The share of texts that are rearranged. With `training=False` none is.
         spm_rate: The share of those that get the order SPM.
         prefix_token_id, suffix_token_id, middle_token_id: The sentinels. By default they are
-            found by their usual names, such as <|fim_prefix|>.
+            found by their usual names, such as `<|fim_prefix|>`.
         seed: Makes the series of draws repeatable for calls that pass no seed.
 
     Reads strings, or a dict with `text` whose other features pass through. Gives ragged int32
@@ -42,6 +43,10 @@ class FillInTheMiddle(TensorLayer):
     >>> layer = kc.FillInTheMiddle(kc.Tokenizer.from_vocabulary(pieces), rate=1)
     >>> sorted(layer(["a"], seed=[0, 0])["input_ids"].to_list()[0])
     [2, 3, 4, 5, 6, 7]
+
+    The parts are tokenized apart. With a lossless tokenizer their ids rejoin to the text, since
+    SentencePiece's leading space goes on the first part only. Packing the rows as plain text gives
+    the paper's document-level FIM.
     """
 
     def __init__(
@@ -54,9 +59,10 @@ class FillInTheMiddle(TensorLayer):
         suffix_token_id: int | None = None,
         middle_token_id: int | None = None,
         seed: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(**{"dtype": "string", **kwargs})
+        kwargs.setdefault("dtype", "string")
+        super().__init__(**kwargs)
         self.supports_jit = False
         check = Arguments(self)
         self.tokenizer = to_tokenizer(check, tokenizer)

@@ -1,6 +1,6 @@
 """Padding-free batches."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -23,6 +23,7 @@ from keras_collators.keys import (
 from keras_collators.layers import joining
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import FlatteningOptions
 from keras_collators.layers.padder import Padder
 from keras_collators.ops import checks, compilation, flattening, labels, padding, rows
 
@@ -53,6 +54,8 @@ class FlatteningCollator(Collator):
     >>> batch = collator([[5, 6, 7], [8, 9]])
     >>> batch["labels"].numpy().tolist(), batch["offsets"].numpy().tolist()
     ([[-100, 6, 7, -100, 9]], [0, 3, 5])
+
+    A position becomes an index into the joined row. An empty row is a document of length 0.
     """
 
     # It also writes `labels`, unless the batch has one for each example.
@@ -76,7 +79,7 @@ class FlatteningCollator(Collator):
         split_on: str | None = None,
         max_tokens: int | None = None,
         max_documents: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[FlatteningOptions],
     ) -> None:
         super().__init__(tokenizer, return_position_ids=return_position_ids, **kwargs)
         check = Arguments(self)

@@ -1,7 +1,7 @@
 """An answer's characters as token positions."""
 
 import warnings
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -24,6 +24,7 @@ from keras_collators.keys import (
 )
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import CollatorOptions
 from keras_collators.ops import answers, checks, labels, padding, rows, vocabulary
 
 _OWNER = "QuestionAnsweringCollator"
@@ -55,6 +56,20 @@ class QuestionAnsweringCollator(Collator):
     >>> batch = kc.QuestionAnsweringCollator(tokenizer)(windows)
     >>> batch["start_positions"].numpy().tolist(), batch["end_positions"].numpy().tolist()
     ([3], [3])
+
+    The positions cover every token that overlaps the answer, without the whitespace around it. A
+    window also lacks the answer if this layer's own cut takes some of it. Under XLA, give
+    `answer_end` and no strings.
+
+    A `Tokenizer` with windows, or one that cuts only one text, keeps `context` for a batch that has
+    answers. It adds `window_span` too, which shows where a window holds only some of a character's
+    tokens. Pass `context` yourself with another library's windows, and at inference.
+
+    On XQuAD (Artetxe et al.; 1,190 questions each in English and Chinese), with windows of 384
+    tokens and a stride of 128, every labelled window has exactly the tokens that overlap its
+    answer, and every answer is in some window. That holds for multilingual BERT, GPT-2, RoBERTa and
+    XLM-RoBERTa: `python -m tests.layers.squad_spans en.json zh.json`. A token may reach past the
+    answer's edge, as in up to 3% of XLM-RoBERTa's windows.
     """
 
     reads = {INPUT_IDS: "token", OFFSET_MAPPING: "token"}
@@ -65,7 +80,9 @@ class QuestionAnsweringCollator(Collator):
         "_edges": "token",
     }
 
-    def __init__(self, tokenizer: Any, *, labelled_text: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, *, labelled_text: str | None = None, **kwargs: Unpack[CollatorOptions]
+    ) -> None:
         super().__init__(tokenizer, **kwargs)
         if labelled_text is None:
             cuts_first = getattr(tokenizer, "truncation", None) == "only_first"

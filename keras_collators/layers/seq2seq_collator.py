@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import keras
 import tensorflow as tf
@@ -25,6 +25,7 @@ from keras_collators.keys import (
 from keras_collators.layers import audio
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
+from keras_collators.layers.options import CollatorOptions
 from keras_collators.layers.padder import Padder, Tensors
 from keras_collators.ops import (
     checks,
@@ -60,12 +61,24 @@ class Seq2SeqCollator(Collator):
     `decoder_completion_mask` (0 keeps a prompt out of the loss) go with the labels. With a start id
     it adds `decoder_input_ids` and `decoder_attention_mask` `[batch, target width]`. Unlike Hugging
     Face's collator it needs no model, and with left padding the start id sits under the first
-    label, not in column 0.
+    label, not in column 0. Beside audio, the `input_ids` that a `Tokenizer` made of a transcript
+    are the labels, if there is a start id and the batch has no labels or `attention_mask`.
 
     >>> collator = kc.Seq2SeqCollator(kc.TokenizerSpec(20, 0), decoder_start_token_id=1)
     >>> batch = collator({"input_ids": [[5], [6]], "labels": [[7, 8, 2], [2]]})
     >>> batch["labels"].numpy().tolist(), batch["decoder_input_ids"].numpy().tolist()
     ([[7, 8, 2], [2, -100, -100]], [[1, 7, 8], [1, 2, 0]])
+
+    - Labels that a tokenizer padded with the pad id leave the loss. If that is EOS, the first
+      stays.
+    - Dense labels that lose the start id keep their width. Language, task and timestamp tokens stay
+      targets.
+    - Given `decoder_input_ids` are kept, with any prompt in them. A prompt that comes before the
+      start id, as Whisper's does, begins the decoder's inputs itself.
+    - "last" finds a row's language id also if a cut removes it.
+    - Audio is padded on the right and never cut, so `max_length` is then for the labels.
+      `input_values` get an `attention_mask`, and so do `input_features` with a `frame_axis`, which
+      those of unequal lengths need.
     """
 
     reads: ClassVar[Mapping[str, Role]] = {}
@@ -82,7 +95,7 @@ class Seq2SeqCollator(Collator):
         strip_start_token: bool = True,
         frame_axis: int | None = None,
         max_frames: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[CollatorOptions],
     ) -> None:
         super().__init__(tokenizer, **kwargs)
         check = Arguments(self)
@@ -97,6 +110,19 @@ class Seq2SeqCollator(Collator):
         self.strip_start_token = check.flag("strip_start_token", strip_start_token)
         self.frame_axis = check.optional("frame_axis", frame_axis, 1, 2)
         self.max_frames = check.optional("max_frames", max_frames)
+
+    def _collate(self, features: Mapping[str, Feature], *others: Any, **options: Any) -> Batch:
+        # A speech model reads its audio in the place of ids, so these can only be what it writes.
+        is_transcribed = INPUT_IDS in features and features.keys() & set(table.AUDIO_KEYS)
+        is_laid_out = features.keys() & {*table.LABEL_KEYS, DECODER_INPUT_IDS, ATTENTION_MASK}
+        if is_transcribed and LABEL in features and features[LABEL].shape.rank == 1:
+            raise ValueError(
+                f"Seq2SeqCollator takes `{LABEL}` for the target's tokens, and it has one value "
+                "for each clip. If it is a class, rename it or leave it out of columns=[...]."
+            )
+        if is_transcribed and not is_laid_out and self.decoder_start_token_id is not None:
+            features = {LABELS if name == INPUT_IDS else name: f for name, f in features.items()}
+        return super()._collate(features, *others, **options)
 
     def prepare(self, batch: Batch) -> Outputs:
         key = next((k for k in (INPUT_IDS, *table.AUDIO_KEYS) if k in batch), INPUT_IDS)

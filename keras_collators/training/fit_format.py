@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
@@ -11,11 +11,13 @@ from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
 from keras_collators.features.roles import Declarations
 from keras_collators.features.table import Role, checked_roles
-from keras_collators.keys import BRANCH_IDS, LABELS, LOSS_WEIGHTS, MASK_POSITIONS
+from keras_collators.keys import LABELS, LOSS_WEIGHTS, MASK_POSITIONS
+from keras_collators.keywords import LayerOptions, spelled_out
 from keras_collators.migrations.iterator_checkpoints import keep_map_sequential
 from keras_collators.ops import checks
 from keras_collators.training import backend, class_weights, model_inputs, readiness, signatures
 from keras_collators.training.batches import Batch, Collated, to_tensors
+from keras_collators.training.image_layouts import ImageLayout
 from keras_collators.training.model_inputs import Shapes, gather_masked
 from keras_collators.training.preference import sides
 from keras_collators.training.signatures import Names
@@ -27,6 +29,20 @@ from keras_collators.training.targets import (
     read,
 )
 from keras_collators.training.tasks import OF_ANSWERS, SHIFTED, check_task
+
+
+class FormatOptions(LayerOptions, total=False):
+    """The arguments of `FitFormat` that `for_model` hands on."""
+
+    targets: Names | None
+    class_weight: Sequence[float] | Mapping[Any, Any] | None
+    features: Mapping[str, Role] | None
+    max_predictions: int | None
+    ignore_boundaries: bool
+    check_labels: bool
+    empty_media: Shapes | None
+    image_seq_length: int | None
+    pooling_kernel_size: int | None
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -62,11 +78,53 @@ class FitFormat(TensorLayer):
             different prompts.
         empty_media: For a multimodal model's images and sound, the shape of a row of zeros that
             stands in when the batch is text alone. `for_model` sets it.
+        image_seq_length, pooling_kernel_size: How Gemma 3's and PaliGemma's, or Gemma 4's, images
+            become tokens, for KerasHub's own tasks. `for_model` sets them.
 
     >>> batch = {"input_ids": [[5, 6, 7]], "labels": [[5, -100, 7]]}
     >>> x, y, weights = kc.FitFormat("causal_lm", keys=["token_ids"])(batch)
     >>> x["token_ids"].numpy().tolist(), y.numpy().tolist(), weights.numpy().tolist()
     ([[5, 6, 7]], [[0, 7, 0]], [[0.0, 1.0, 0.0]])
+
+    Each task gives its own `y`. A negative label, and padding, have the weight 0.
+
+    - "causal_lm" gives `labels` moved one to the left. The last position weighs 0.
+    - "masked_lm", which is also for permutation LM, and "token_classification" give `labels`.
+    - "seq2seq", which is also for speech and denoisers, gives `labels`, and goes by the decoder's
+      padding.
+    - "classification", which is also for multiple choice and regression, gives a label for each
+      example. It ignores -100, and the integer -1 that test splits give to an example without a
+      label. Among floats only -100 is ignored, so give scores and ±1 labels as floats.
+    - "question_answering" gives the tuple `(start_positions, end_positions)`, and ignores -100.
+    - "retrieval" gives `labels` as for classification, or else each row's own index, which is the
+      right column of a `[queries, texts]` matrix of scores.
+    - The other four give what the losses of whole answers take.
+
+    A key of `x` comes from the feature of that name, except for these:
+
+    - `token_ids` come from `input_ids`, and `padding_mask` from `attention_mask` or else
+      `document_ids > 0`. So do `encoder_token_ids` and `encoder_padding_mask`. With any other
+      prefix, such as `decoder_` or `query_`, they come from the features with that prefix.
+    - `segment_ids` come from `token_type_ids`, and `encoder_features` from `input_features`.
+    - `document_ids` come from whatever marks the boundaries, or else from `attention_mask`. A
+      decoder's missing `position_ids` count a padded row's tokens from 0.
+    - `images` come from `pixel_values`, and `vision_indices` from `vision_mask`. PaliGemma's rows
+      lose their placeholders, and its `response_mask` begins at the first target.
+    - For text alone, a multimodal Gemma's `images`, `vision_mask` and the like are empty. A Gemma 3
+      gets a blank image, unless its `vision_encoder` is frozen.
+
+    With several heads, an example's `loss_weights` count for each, and a token's for `labels`
+    alone. A class that a dict of `class_weight` lacks weighs 1. Under the JAX and torch backends a
+    direct call gives NumPy arrays, which `train_on_batch` takes.
+
+    These batches are refused, unless you say that you mean them:
+
+    - Causal labels that are tags, masked tokens or shifted beforehand need `check_labels=False`.
+    - A causal batch with a `loss_mask` or the like that nothing has read, or with a boolean `label`
+      that is false, needs that name in `features`.
+    - Packed rows need `ignore_boundaries=True`, or `keys` with one of `document_ids`, `seq_idx`,
+      `seq_lengths`, `offsets`, `cu_seq_lens_q` and `cu_seq_lens_k`. `position_ids` will do where
+      they alone mark the boundaries. A batch with a `prefix_mask` needs that key.
     """
 
     def __init__(
@@ -81,7 +139,9 @@ class FitFormat(TensorLayer):
         ignore_boundaries: bool = False,
         check_labels: bool = True,
         empty_media: Shapes | None = None,
-        **kwargs: Any,
+        image_seq_length: int | None = None,
+        pooling_kernel_size: int | None = None,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**kwargs)
         check_task("FitFormat", task)
@@ -95,6 +155,10 @@ class FitFormat(TensorLayer):
         self.ignore_boundaries = ignore_boundaries
         self.check_labels = Arguments(self).flag("check_labels", check_labels)
         self.empty_media = dict(empty_media or {})
+        self.image_seq_length = Arguments(self).optional("image_seq_length", image_seq_length)
+        self.pooling_kernel_size = Arguments(self).optional(
+            "pooling_kernel_size", pooling_kernel_size
+        )
         self._model: Callable[[], keras.Model | None] = lambda: None
         self._gathers = task == "masked_lm" and MASK_POSITIONS in tf.nest.flatten(keys)
         if max_predictions is not None and not self._gathers:
@@ -109,7 +173,10 @@ class FitFormat(TensorLayer):
             )
 
     @classmethod
-    def for_model(cls, model: keras.Model, task: str | None = None, **options: Any) -> "FitFormat":
+    @spelled_out
+    def for_model(
+        cls, model: keras.Model, task: str | None = None, **options: Unpack[FormatOptions]
+    ) -> "FitFormat":
         """Makes the format with exactly the keys of a KerasHub task or a Functional model.
 
         Args:
@@ -118,6 +185,21 @@ class FitFormat(TensorLayer):
                 say whether labels shift. A loss of whole answers says it, once it is compiled.
             **options: The other arguments. Outputs named as features, or `start…` and `end…`,
                 need no `targets`.
+
+        This method, and this package's models, refuse three more mistakes:
+
+        - A model has no weight to train, as when `enable_lora` found no layer. If you mean that,
+          set `model.trainable = False`.
+        - Adam or AdamW has bfloat16 weights, which Keras would leave unchanged. Use
+          "mixed_bfloat16".
+        - The optimizer accumulates the means of batches of tokens. Use `kc.normalize_weights`, or
+          give the loss `reduction="mean_with_sample_weight"`.
+
+        On TensorFlow without XLA, Keras ends a dataset of unknown length by starting one more step,
+        which counts in the logged loss if the batch size is static. This package's models and
+        losses prevent that. For a compiled model with another loss or a regularizer this method
+        does, by leaving the batch size of `x` open. With several heads or replicas, pass
+        `jit_compile=True` or `steps_per_execution=2` to `compile`.
         """
         if getattr(model, "preprocessor", None) is not None:
             raise ValueError(
@@ -130,7 +212,9 @@ class FitFormat(TensorLayer):
         given = _checked_names("targets", options.pop("targets", None), "outputs")
         if task in SHIFTED:
             options.setdefault("empty_media", signatures.empty_media(model))
-        layer = cls(task, keys, targets=signatures.head_targets(model, task, given), **options)
+            options = signatures.image_options(model) | options  # type: ignore[assignment]
+        options["targets"] = signatures.head_targets(model, task, given)
+        layer = cls(task, keys, **options)
         readiness.check(model, task)
         layer._model = weakref.ref(model)  # It may be compiled later, so each call looks again.
         return layer
@@ -143,6 +227,8 @@ class FitFormat(TensorLayer):
     ) -> Any:
         features = {**(declared.features if declared else {}), **self.features}
         collated = Collated("FitFormat", dict(batch), features)
+        with checks.collected() as of_images:
+            collated.batch = batch = self._with_images(collated)
         if inputs_only and (not self._gathers or MASK_POSITIONS in batch):
             return backend.for_any_backend(self._select(collated))
         if model := self._model():
@@ -160,7 +246,7 @@ class FitFormat(TensorLayer):
         keep_map_sequential()
         y = tf.nest.map_structure(lambda key: found[key].labels, heads)
         weights = tf.nest.map_structure(lambda key: found[key].weights, heads)
-        if unraised:
+        if unraised := [*of_images, *unraised]:
             factor = tf.where(tf.reduce_all(unraised), 1.0, float("nan"))
             weights = tf.nest.map_structure(lambda each: each * factor, weights)
         if model and isinstance(heads, str) and readiness.counts_an_empty_step(model):
@@ -180,6 +266,14 @@ class FitFormat(TensorLayer):
             return dict(self.targets)
         return self.targets if isinstance(self.targets, str) else tuple(self.targets)
 
+    def _with_images(self, batch: Collated) -> Batch:
+        if self.task not in SHIFTED:
+            return batch.batch
+        model = getattr(self._model(), "policy", self._model())
+        name = f"this {type(getattr(model, 'backbone', model)).__name__}" if model else "the model"
+        layout = ImageLayout(self.image_seq_length, self.pooling_kernel_size)
+        return layout.laid_out(batch, tf.nest.flatten(self.keys or []), name)
+
     def _target(self, batch: Collated, key: str) -> Target:
         if key == LABELS and (self.check_labels or self.task in OF_ANSWERS):
             sides.check_kind(batch, self.task)
@@ -198,8 +292,9 @@ class FitFormat(TensorLayer):
 
     def _select(self, batch: Collated) -> Any:
         keys = dict(self.keys) if isinstance(self.keys, Mapping) else self.keys
-        if isinstance(keys, dict) and BRANCH_IDS not in batch:
-            keys = {name: source for name, source in keys.items() if source != BRANCH_IDS}
+        if isinstance(keys, dict):
+            spare = model_inputs.spare(batch, keys.values())
+            keys = {name: source for name, source in keys.items() if source not in spare}
         taken = tf.nest.flatten(keys or [])
         model_inputs.check_branches(batch, taken)
         if not self.ignore_boundaries:
@@ -227,6 +322,8 @@ class FitFormat(TensorLayer):
             "ignore_boundaries": self.ignore_boundaries,
             "check_labels": self.check_labels,
             "empty_media": {key: list(shape) for key, shape in self.empty_media.items()},
+            "image_seq_length": self.image_seq_length,
+            "pooling_kernel_size": self.pooling_kernel_size,
         }
 
 

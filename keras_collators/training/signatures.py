@@ -15,8 +15,12 @@ from keras_collators.keys import (
     INPUT_FEATURES,
     INPUT_IDS,
     MASK_POSITIONS,
+    PIXEL_VALUES,
+    VISION_INDICES,
+    VISION_MASK,
 )
 from keras_collators.training.model_inputs import Shapes
+from keras_collators.training.packed.families import hub_classes
 from keras_collators.training.preference.answer_loss import AnswerLoss
 from keras_collators.training.targets import SPAN_KEYS
 
@@ -36,7 +40,9 @@ def input_keys(model: keras.Model) -> str | list[str]:
     """Returns the keys of the model's input dict, or the one name of its bare input."""
     if hasattr(model, "fit_task"):  # One of ours: it says what it takes, or wraps a policy.
         policy = getattr(model, "policy", None)
-        return [*model.input_keys, BRANCH_IDS] if policy is None else input_keys(policy)
+        if policy is not None:
+            return input_keys(policy)
+        return [*model.input_keys, *getattr(model, "optional_keys", [BRANCH_IDS])]
     inputs = getattr(model, "inputs" if isinstance(model, keras.Sequential) else "input", None)
     if inputs is None:
         raise ValueError(
@@ -55,14 +61,14 @@ def empty_media(model: keras.Model) -> Shapes:
     """The shapes that tell a multimodal Gemma that a row is text alone."""
     model = getattr(model, "policy", model)
     inputs = getattr(model, "input", None)
-    if not isinstance(inputs, dict) or not inputs.keys() & {"vision_mask", "audio_mask"}:
+    if not isinstance(inputs, dict) or not inputs.keys() & {VISION_MASK, "audio_mask"}:
         return {}
     # Gemma 4 leaves the size of a patch open, and its encoder doesn't.
     encoder = getattr(getattr(model, "backbone", None), "vision_encoder", None)
-    inner: Any = encoder.input if "pixel_values" in inputs and encoder else {}
+    inner: Any = encoder.input if PIXEL_VALUES in inputs and encoder else {}
     shapes: dict[str, Sequence[int | None]] = {
         key: [None]
-        if key in ("vision_mask", "audio_mask")
+        if key in (VISION_MASK, "audio_mask")
         else [0, *(size or 1 for size in inner.get(key, tensor).shape[2:])]
         for key, tensor in inputs.items()
         if key.startswith(("images", "pixel_", "vision_", "audio_", INPUT_FEATURES))
@@ -71,8 +77,24 @@ def empty_media(model: keras.Model) -> Shapes:
         # On a CPU, TensorFlow has no gradient for a convolution of no image. So Gemma 3 gets a
         # blank one at index 0, which KerasHub takes for padding.
         shapes["images"] = [1, *shapes["images"][1:]]
-        shapes["vision_indices"] = [encoder.num_vision_tokens_per_image]
+        shapes[VISION_INDICES] = [encoder.num_vision_tokens_per_image]
     return shapes
+
+
+def image_options(model: keras.Model) -> dict[str, Any]:
+    """What `FitFormat` must know to lay images out for one of KerasHub's own tasks."""
+    model = getattr(model, "policy", model)
+    if hasattr(model, "fit_task"):
+        return {}
+    backbone = getattr(model, "backbone", model)
+    encoder = getattr(backbone, "vision_encoder", None)
+    if "PaliGemmaBackbone" in hub_classes(backbone):
+        return {"image_seq_length": backbone.image_sequence_length}
+    if "Gemma3VisionEncoder" in hub_classes(encoder):
+        return {"image_seq_length": backbone.num_vision_tokens_per_image}
+    if "Gemma4VisionEncoder" in hub_classes(encoder):
+        return {"pooling_kernel_size": backbone.vision_encoder.pool_size}
+    return {}
 
 
 def infer_task(model: keras.Model, keys: str | list[str]) -> str:

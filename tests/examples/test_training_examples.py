@@ -75,8 +75,11 @@ def test_question_answering_learns_and_scores_as_squad_does(run, example):
     assert script.f1(["new", "york", "city"], ["york"]) == 0.5
 
 
-def test_chat_tuning_learns_the_form_of_a_reply_under_xla(run):
-    results = run("chat_tuning", "--max-length 48 --batch-size 8 --steps 60 --learning-rate 5e-3")
+def test_chat_tuning_learns_the_form_of_a_reply_under_xla(run, tmp_path):
+    options = "--max-length 48 --batch-size 8 --steps 60 --learning-rate 5e-3"
+    results = run("chat_tuning", options, "--save", str(tmp_path))
+    saved = kc.ChatTokenizer(kc.Tokenizer.from_pretrained(tmp_path))
+    assert saved({"prompt": ["Name"], "completion": ["red"]})["completion_mask"].numpy().any()
     # A reply is one of five colours, a full stop and the end of the turn: ln(5) / 3 = 0.54.
     assert results["loss"][1] < 0.8 < 4 < results["loss"][0]
 
@@ -99,3 +102,9 @@ def test_dpo_learns_from_a_file_of_judged_answers(run, example, tmp_path):
 def test_grpo_raises_the_reward(example):
     before, after = example("grpo").main(["--num-layers", "1", "--no-xla"])["reward"]
     assert before < 0.3 and after > 0.5
+
+
+def test_a_model_that_sees_beats_one_that_does_not(example):
+    options = "--steps 120 --max-length 48 --batch-size 4 --num-layers 1 --no-xla"
+    results = example("images").main(options.split())
+    assert results["blanked"] <= 0.5 and results["with images"] > 0.9

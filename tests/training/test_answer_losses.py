@@ -208,3 +208,28 @@ def test_what_a_loss_lacks_is_named():
     for message, mistake in mistakes.items():
         with pytest.raises(ValueError, match=message):
             mistake()
+
+
+def test_kto_has_no_reward_for_a_label_that_never_came():
+    examples = {"prompt_ids": [[1], [1]], "completion_ids": [[3], [4]], "label": [1, 1]}
+    _, y, weights = kc.FitFormat("unpaired_preference")(
+        kc.UnpairedPreferenceCollator(SPEC)(examples)
+    )
+    ratios, loss = np.ones(y.shape[:2], np.float32), kc.KTOLoss(0.5)
+    assert float(kc.ChosenReward(loss)(y, ratios, weights)) == 0.5
+    assert np.isnan(
+        [kind(loss)(y, ratios, weights) for kind in (kc.RejectedReward, kc.RewardMargin)]
+    ).all()
+    with pytest.raises(ValueError, match="KTO has no pairs. Watch kc.RewardMargin"):
+        kc.RewardAccuracy()(y, ratios, weights)
+
+
+@pytest.mark.parametrize("loss", [kc.SimPOLoss(), kc.ORPOLoss()])
+def test_a_pair_s_weight_counts_when_it_is_alone_in_its_batch(loss):
+    def value(weight):
+        pair = {"prompt_ids": [[1]], "chosen_ids": [[3]], "rejected_ids": [[4, 5]]}
+        batch = kc.PreferenceCollator(SPEC)(pair | {"loss_weights": [weight]})
+        _, y, weights = kc.FitFormat("preference")(batch)
+        return float(loss(y, np.zeros((*y.shape[:2], judged.VOCABULARY), np.float32), weights))
+
+    assert value(0.25) == pytest.approx(value(1.0) / 4)

@@ -7,9 +7,9 @@ from keras import ops
 
 from keras_collators.arguments import Arguments
 from keras_collators.training.backend import Tensor
-from keras_collators.training.losses import reduced
 from keras_collators.training.preference.answer_loss import (
     PairLoss,
+    mean_of_weighed,
     on_both_sides,
     smoothed_logistic,
     supervised_loss,
@@ -44,6 +44,8 @@ class SimPOLoss(_MeanLogProbLoss):
     >>> _, y, weights = kc.FitFormat("preference")({"labels": [[-100, 1], [-100, 0]]})
     >>> round(float(kc.SimPOLoss(2.0, 1.0)(y, np.zeros((2, 2, 2)), weights)), 4)  # log(1 + e)
     1.3133
+
+    This is the paper's loss, which is that of TRL's `CPOTrainer` with `cpo_alpha=0`.
     """
 
     def __init__(
@@ -62,7 +64,7 @@ class SimPOLoss(_MeanLogProbLoss):
     def of_pairs(self, pairs: ScoredPairs) -> Tensor:
         rewards, weights = self.rewards(pairs)
         losses = smoothed_logistic(rewards[0] - rewards[1] - self.gamma, self.label_smoothing)
-        return reduced(losses, weights[0], empty=math.log1p(math.exp(min(self.gamma, 700))))
+        return mean_of_weighed(losses, weights[0], empty=math.log1p(math.exp(min(self.gamma, 700))))
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -80,6 +82,10 @@ class ORPOLoss(_MeanLogProbLoss):
     >>> _, y, weights = kc.FitFormat("preference")({"labels": [[-100, 1], [-100, 0]]})
     >>> round(float(kc.ORPOLoss(1.0)(y, np.zeros((2, 2, 2)), weights)), 4)  # 2 log(2)
     1.3863
+
+    An answer's reward is `beta` times its mean log-probability.
+
+    The supervised loss covers the chosen answers, where TRL's also covers their prompts.
     """
 
     def __init__(self, beta: float = 0.1, *, name: str = "orpo") -> None:
@@ -91,4 +97,6 @@ class ORPOLoss(_MeanLogProbLoss):
         log_odds = means - ops.log(-ops.expm1(means))
         losses = -self.beta * ops.log_sigmoid(log_odds[0] - log_odds[1])
         empty = self.beta * math.log(2)
-        return reduced(losses, pairs.weights_of_whole, empty=empty, plus=supervised_loss(pairs))
+        return mean_of_weighed(
+            losses, pairs.weights_of_whole, empty=empty, plus=supervised_loss(pairs)
+        )

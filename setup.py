@@ -10,8 +10,9 @@ COMMAND = "keras_collators_command"
 ARROW = ["pyarrow>=21"]
 AUDIO = ["soundfile>=0.13", "soxr>=0.5"]
 BEAM = ["apache-beam>=2.79"]
+NATIVE = ["gigatoken>=0.10,<0.11"]
 PEERS = ["transformers>=5,<6", "tokenizers", "datasets>=4", "grain"]
-BENCHMARK = [*ARROW, *AUDIO, *PEERS, "pillow", "tiktoken", "gigatoken", "matplotlib", "psutil"]
+BENCHMARK = [*ARROW, *AUDIO, *PEERS, *NATIVE, "pillow", "tiktoken", "matplotlib", "psutil"]
 DOCS = ["sphinx>=8.2"]
 TEST = ["jax", "torch==2.13.0", "trl>=1.20", "pytest", "pytest-xdist", "ruff", "mypy"]
 TEST += ["pandas", "s3fs", "moto[server]", "megatron-core"]
@@ -51,6 +52,7 @@ setup(
         "audio": [*ARROW, *AUDIO],
         "beam": [*ARROW, *BEAM],
         "docs": DOCS,
+        "native": [*ARROW, *NATIVE],
         "test": [*BENCHMARK, *BEAM, *DOCS, *TEST],
         "benchmark": BENCHMARK,
     },

@@ -6,7 +6,18 @@ from pathlib import Path
 
 from benchmarks import harness, report
 
-SUITES = ("layer", "objective", "compat", "tokenizer", "data", "store", "chat", "scaling")
+SUITES = (
+    "layer",
+    "objective",
+    "compat",
+    "tokenizer",
+    "data",
+    "store",
+    "chat",
+    "image",
+    "speech",
+    "scaling",
+)
 
 
 def main(argv: list[str] | None = None) -> None:

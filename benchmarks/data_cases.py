@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import json
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import datasets
+import gigatoken
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
@@ -26,6 +28,9 @@ _LEAST_PACKED_TOKENS = 50_000_000
 _LEAST_ARROW_ROWS = 16_384
 _LEAST_TEXT_BYTES = 10_000_000
 _CHATS, _CHAT_MODEL = 18_000, "HuggingFaceTB/SmolLM2-135M-Instruct"
+_STREAMED, _PREPARED, _LARGE = "chat file to batches", "prepare chats", "prepare many chats"
+_CHAT_CASES = {_STREAMED: _CHATS, _PREPARED: _CHATS, _LARGE: 10 * _CHATS}
+_TEXT_MODEL, _PREPARED_TEXT_BYTES = "openai-community/gpt2", 200_000_000
 _TURNS = 8  # In a chat that is made from lines of text.
 
 
@@ -35,9 +40,13 @@ def cases(options: Options) -> Iterator[Case]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.tokenizer)
     if options.wants("pack a dataset"):
         yield from _pack(options, tokenizer)
-    if options.wants("chat file to batches"):
+    for name, count in _CHAT_CASES.items():
+        if options.wants(name) and (count == _CHATS or options.grid):
+            with tempfile.TemporaryDirectory() as folder:
+                yield _from_chats(options, Path(folder, "chats.jsonl"), name, count)
+    if options.wants("prepare plain text"):
         with tempfile.TemporaryDirectory() as folder:
-            yield _from_chats(options, Path(folder, "chats.jsonl"))
+            yield _prepared_text(options, Path(folder))
     if options.wants("Arrow to masked batch"):
         yield _from_arrow(options, tokenizer)
     if options.wants("text file to masked batch"):
@@ -80,7 +89,7 @@ def _pack(options: Options, tokenizer: Any) -> Iterator[Case]:
     yield case(1, "once", 1)
 
 
-def _from_chats(options: Options, path: Path) -> Case:
+def _from_chats(options: Options, path: Path, name: str, count: int) -> Case:
     """Each round starts from the files alone: it loads the tokenizer, and keeps no cache or trace.
 
     The peer stops at packed rows, and makes no loss mask, as this template marks no replies.
@@ -91,7 +100,7 @@ def _from_chats(options: Options, path: Path) -> Case:
     # We would give a longer chat overlapping parts, and TRL would not, so the rows would differ.
     distinct = [c for c, ids in zip(distinct, expected, strict=True) if len(ids) <= PACKED_WIDTH]
     expected = [ids for ids in expected if len(ids) <= PACKED_WIDTH]
-    chats = itertools.islice(itertools.cycle(distinct), _CHATS)
+    chats = itertools.islice(itertools.cycle(distinct), count)
     path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     folder = path.parent / "tokenizer"
     reference.save_pretrained(folder)
@@ -99,6 +108,12 @@ def _from_chats(options: Options, path: Path) -> Case:
 
     def our_batches() -> tf.data.Dataset:
         tokenizer = kc.Tokenizer.from_pretrained(folder)
+        if name != _STREAMED:
+            target = tempfile.mkdtemp(dir=path.parent)
+            store = kc.data.prepare(
+                path, kc.ChatTokenizer(tokenizer), folder=target, progress=False
+            )
+            return store.packed(PACKED_WIDTH, PACKED_ROWS)
         examples = kc.data.collate(kc.data.from_files(path, 1000), kc.ChatTokenizer(tokenizer))
         collator = kc.PackingCollator(tokenizer, max_length=PACKED_WIDTH)
         return kc.data.pack(examples, collator, PACKED_ROWS)
@@ -117,18 +132,50 @@ def _from_chats(options: Options, path: Path) -> Case:
 
     def their_pass() -> int:
         their_rows()
-        return _CHATS
+        return count
 
-    documents = list(itertools.islice(itertools.cycle(expected), _CHATS))
-    fills = _checked_fills(documents, our_batches(), trl and their_rows())
+    documents = list(itertools.islice(itertools.cycle(expected), count))
+    fills = _checked_fills(
+        documents, our_batches(), their_rows() if trl and name != _LARGE else None
+    )
     peer = "datasets + transformers + TRL"
     return Case(
-        "chat file to batches",
-        f"{_CHATS:,} chats into {fills}, with start-up",
+        name,
+        f"{count:,} chats into {fills}, with start-up",
         "chat",
-        lambda: drain(our_batches(), _CHATS)(),
+        lambda: drain(our_batches(), count)(),
         {peer: their_pass} if trl else {},
-        at_least={peer: 4},
+        at_least={peer: 6 if name == _LARGE else 3} if name != _STREAMED else {},
+    )
+
+
+def _prepared_text(options: Options, folder: Path) -> Case:
+    """Both load the tokenizer and read the file. Only we check the rows, and write a store."""
+    path, lines = folder / "texts.jsonl", itertools.cycle(options.lines())
+    with path.open("w", encoding="utf-8") as file:
+        while file.tell() < (_PREPARED_TEXT_BYTES if options.text else 100_000):
+            print(json.dumps({"text": "\n".join(itertools.islice(lines, _TURNS))}), file=file)
+    transformers.AutoTokenizer.from_pretrained(_TEXT_MODEL).save_pretrained(folder / "tokenizer")
+
+    def our_store() -> kc.data.TokenStore:
+        shutil.rmtree(folder / "store", ignore_errors=True)
+        tokenizer = kc.Tokenizer.from_pretrained(folder / "tokenizer", add_eos_token=False)
+        return kc.data.prepare(path, tokenizer, folder=folder / "store", progress=False)
+
+    def their_ids() -> np.ndarray:
+        peer = gigatoken.Tokenizer(folder / "tokenizer" / "tokenizer.json")
+        return np.asarray(peer.encode_files(gigatoken.JsonlFileSource([path])).layout.content.data)
+
+    our_store()
+    if not np.array_equal(np.fromfile(folder / "store" / "input_ids.bin", np.uint16), their_ids()):
+        raise AssertionError("prepare and gigatoken give other ids.")
+    return Case(
+        "prepare plain text",
+        f"{path.stat().st_size / 1e6:,.0f} MB of JSON Lines, GPT-2",
+        "token",
+        lambda: our_store().num_tokens,
+        {"gigatoken": lambda: len(their_ids())},
+        at_least={"gigatoken": 1 / 1.5},
     )
 
 

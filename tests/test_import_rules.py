@@ -37,7 +37,7 @@ AT_THE_TOP = {
     "__init__": {*ABOVE, "training", "inspection", "export", "testing"},
 }
 WHEN_FIRST_USED = {
-    "tokenizers": {"tensorflow_text", "sentencepiece", "huggingface_hub", "google"},
+    "tokenizers": {"tensorflow_text", "sentencepiece", "huggingface_hub", "google", "gigatoken"},
     "media": {"huggingface_hub"},
     "chat": {"jinja2"},
     "compat": {"torch"},

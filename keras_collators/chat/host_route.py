@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +24,14 @@ from keras_collators.chat.encoding import ChatEncoder
 from keras_collators.chat.image_tokens import ChatImages
 from keras_collators.chat.rendering import Draft, Renderer
 from keras_collators.chat.sandbox import Rendering, RunawayTemplate
+from keras_collators.chat.stencils import Stencil, shape_of
 from keras_collators.chat.token_rows import ChatStrings, TokenRows
 from keras_collators.tokenizers.text import indexing
 
 # Enough to hide the cost of a request, or of a call of the tokenizer, and little enough for caches.
 _ROWS_IN_A_REQUEST = 128
 _BYTES_IN_A_CALL = 2**20
+_MOST_STENCILS = 10_000
 
 
 class RenderedRows(NamedTuple):
@@ -58,6 +60,7 @@ class HostRoute:
         self._encoder, self._settings = encoder, settings
         self._renderer_for = functools.cache(renderer_for)
         self._shared = shared
+        self._stencils: dict[Hashable, list[Stencil]] = {}
 
     def __call__(self, rows: Mapping[int, ChatRow], tools: Sequence[Any]) -> RenderedRows:
         """`tools` are for the rows that have none."""
@@ -92,17 +95,59 @@ class HostRoute:
     ) -> Iterator[tuple[int, Stretches]]:
         """The examples in the order of their rows. A pair gives its chosen side, then the other."""
         numbers = list(rows)
+        is_plain = not tools and not self._settings.is_serving
         for start in range(0, len(numbers), _ROWS_IN_A_REQUEST):
+            own = numbers[start : start + _ROWS_IN_A_REQUEST]
+            shapes = {number: shape_of(rows[number]) if is_plain else None for number in own}
+            found = self._from_stencils(rows, shapes)
             jobs: dict[int, _Job] = {}
-            for number in numbers[start : start + _ROWS_IN_A_REQUEST]:
+            for number in itertools.filterfalse(found.__contains__, own):
                 with _recording(failures, number):
                     jobs[number] = self._job(rows[number], tools)
             renderings = _render_together(jobs)
             for number, job in jobs.items():
                 with _recording(failures, number):
-                    examples = self._finish(job, renderings.get(number))
-                    _check_shown(examples[-1], rows[number].images)
-                    yield from ((number, example) for example in examples)
+                    found[number] = self._finish(job, renderings.get(number))
+                    self._remember(shapes[number], found[number], rows[number])
+            for number in filter(found.__contains__, own):
+                if self._encoder.images:
+                    with _recording(failures, number):
+                        _check_shown(found[number][-1], rows[number].images)
+                if number not in failures:
+                    yield from ((number, example) for example in found[number])
+
+    def _from_stencils(
+        self, rows: Mapping[int, ChatRow], shapes: Mapping[int, Hashable]
+    ) -> dict[int, list[Stretches]]:
+        """The examples of the rows that fit a stencil. The full route names any fault."""
+        known = {number: self._stencils.get(shape) for number, shape in shapes.items()}
+        chats = [
+            (number, stencil, messages)
+            for number, stencils in known.items()
+            for stencil, messages in zip(stencils or (), rows[number].conversations, strict=False)
+        ]
+        found: dict[int, list[Any]] = {}
+        if not chats:
+            return found
+        renderer = self._renderer_for(bool(self._shared.get("tools")))
+        write = renderer.finder.dialect.write
+        requests = [{**self._shared, "messages": write(messages)} for _, _, messages in chats]
+        try:
+            for (number, stencil, messages), real in zip(
+                chats, renderer.sandbox.run(requests), strict=True
+            ):
+                found.setdefault(number, []).append(stencil.filled(messages, real.text))
+        except (RunawayTemplate, UnicodeEncodeError):
+            return {}
+        return {number: examples for number, examples in found.items() if all(examples)}
+
+    def _remember(self, shape: Hashable, examples: list[Stretches], row: ChatRow) -> None:
+        if shape is None or len(self._stencils) >= _MOST_STENCILS:
+            return
+        if len(examples) == len(row.conversations):
+            stencils = [own for own in map(Stencil.of, examples, row.conversations) if own]
+            if len(stencils) == len(examples):
+                self._stencils[shape] = stencils
 
     def _job(self, row: ChatRow, tools: Sequence[Any]) -> "_Job":
         own = {"tools": tools, **row.variables} if tools else row.variables
@@ -210,7 +255,7 @@ def _by_size(examples: Iterator[tuple[int, Stretches]]) -> Iterator[list[tuple[i
 
 def _to_strings(examples: Sequence[Stretches]) -> ChatStrings:
     values, typed, weights = (
-        np.array([value for example in examples for value in example[field]], dtype)
+        np.array([*itertools.chain.from_iterable(own[field] for own in examples)], dtype)
         for field, dtype in enumerate((object, bool, np.float32))
     )
     splits = np.cumsum([0, *(len(example.values) for example in examples)], dtype=np.int32)

@@ -40,6 +40,10 @@ def parse(given: Any, spellings: Spellings, from_table: bool, beside: Iterable[A
 
     One error lists the unread fields of all the messages `beside` it.
     """
+    if type(given) is dict and len(given) == 2 and not spellings.columns:  # Most messages are so.
+        role, content = given.get("role"), given.get("content")
+        if type(content) is str and role in ("user", "assistant"):
+            return Parsed(Message(spellings.roles[role], content))
     if not isinstance(given, Mapping):
         raise Refusal(f'is {shown(given)}, not a dict such as {{"role": "user", "content": "Hi"}}')
     fields = spellings.of_message(given)
@@ -51,6 +55,9 @@ def parse(given: Any, spellings: Spellings, from_table: bool, beside: Iterable[A
     if not fields and type(content) is str and role not in names.CALL_ROLES:
         return Parsed(Message(role, content))
 
+    parts = content if isinstance(content, list | tuple | np.ndarray) else [content]
+    if not spellings.reads_images and any(map(_is_image_part, parts)):
+        raise Refusal(f"has an image part, {names.NO_PROCESSOR}")
     is_call_alone = role in names.CALL_ROLES
     calls = [c for f in names.CALL_FIELDS for c in _calls(fields.pop(f, None), from_table)]
     thoughts = [fields.pop(name) for name in names.REASONING_FIELDS if name in fields]
@@ -227,6 +234,11 @@ def _is_part(value: Any) -> bool:
     return kind in names.TEXT_PARTS and any(key in value for key in names.PART_TEXTS)
 
 
+def _is_image_part(value: Any) -> bool:
+    kind = value.get("type") if isinstance(value, Mapping) else None
+    return isinstance(kind, str) and kind in names.IMAGE_PARTS
+
+
 def _with_parts(message: Message, parts: Iterable[Any], from_table: bool) -> Message:
     text, reasoning, calls, skipped = "", message.reasoning, list(message.calls), []
     images: list[Any] = []
@@ -235,9 +247,8 @@ def _with_parts(message: Message, parts: Iterable[Any], from_table: bool) -> Mes
         if not isinstance(given, Mapping):
             given = {"text": given}
         part = {key: value for key, value in given.items() if value is not None}
-        # Qwen's examples leave the type out.
-        kind = part.get("type", keys.IMAGE if is_set(part.get(keys.IMAGE)) else "text")
-        if kind in names.IMAGE_PARTS:
+        kind = part.get("type", "text")
+        if _is_image_part(part) or ("type" not in part and is_set(part.get(keys.IMAGE))):  # Qwen's
             images.append(row_images.of_part(part))
             _refuse_unread(part)
             text, shows_image = text + IMAGE_MARKER, True

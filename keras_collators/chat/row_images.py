@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_collators.chat import complaints
 from keras_collators.chat.conversation import IMAGE_MARKER, Image, Message, Refusal
-from keras_collators.chat.spellings import NO_PROCESSOR, PART_IMAGES, Spellings
+from keras_collators.chat.spellings import PART_IMAGES
 from keras_collators.media import image_values
 from keras_collators.media.image_values import BYTES, PATH
 
@@ -31,13 +31,9 @@ def of_part(part: dict[str, Any]) -> Image | int | None:
 
 
 def attached(
-    conversations: Sequence[list[Message]], column: Any, spellings: Spellings, prepends: bool
+    conversations: Sequence[list[Message]], column: Any, prepends: bool
 ) -> list[list[Message]]:
     """The conversations, whose messages then hold one `Image` for each of their markers."""
-    if not spellings.reads_images:
-        if any(message.images for messages in conversations for message in messages):
-            raise Refusal(f"it has an image part, {NO_PROCESSOR}")
-        return list(conversations)
     given = column if _is_many(column) else [column]
     try:
         images = [_image(each) for each in given if not _is_blank(each)]

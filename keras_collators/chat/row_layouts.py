@@ -54,9 +54,11 @@ class RowReader:
         is_weighted = any(parsed.is_weighted for side, _ in sides for parsed in side)
         conversations = [self._weighed(*side, is_pair) for side in sides]
         self._refuse_unused(conversations)
-        conversations = row_images.attached(
-            conversations, self._row.get(IMAGES), self._spellings, self._settings.prepend_images
-        )
+        if not self._spellings.reads_images and any(m.images for own in conversations for m in own):
+            raise Refusal(f"it has an image part, {names.NO_PROCESSOR}")
+        if self._spellings.reads_images:
+            column, prepends = self._row.get(IMAGES), self._settings.prepend_images
+            conversations = row_images.attached(conversations, column, prepends)
         return ChatRow(
             tuple(map(_in_call_order, conversations)),
             self._variables(),
@@ -251,7 +253,7 @@ class RowReader:
             if at not in weighed:
                 if wants_training and at >= start and message.role not in roles:
                     raise Refusal(f"{name_of(at, message.role)} {complaints.UNTRAINED_ROLE}")
-                message = message._replace(weight=0.0)
+                message = Message(*message[:4], 0.0, *message[5:])
             elif settings.refuses_empty and message.is_empty_reply():
                 raise Refusal(f"{name_of(at, message.role)} {complaints.EMPTY_REPLY}")
             elif not settings.is_serving and message.ends_in_reasoning():

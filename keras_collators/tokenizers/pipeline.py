@@ -26,6 +26,7 @@ class Pipeline:
         self._splitter_kinds = {step.kind for step in splitters}
         self.model = _build_model(definition.child("model"), "ByteLevel" in self._splitter_kinds)
         self.added = added_tokens.read(definition)
+        self.splitting = [definition.fields.get(name) for name in ("normalizer", "pre_tokenizer")]
         self.decoder = definition.fields.get("decoder")
         self.vocabulary = _with_added(definition, self.model.vocabulary, self.added)
         self.pieces = [""] * (max(self.vocabulary.values()) + 1)

@@ -12,7 +12,8 @@ import tensorflow as tf
 from keras_collators import keys
 from keras_collators.features import table
 from keras_collators.tokenizers import tokenizer_options
-from keras_collators.tokenizers.text_inputs import TEXT_KEYS
+from keras_collators.tokenizers.native import NativeEncoder
+from keras_collators.tokenizers.text_inputs import MAX_CALL_BYTES, TEXT_KEYS
 
 if TYPE_CHECKING:
     from keras_collators.tokenizers.tokenizer import Tokenizer
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 _KEPT = (*table.LABEL_KEYS, keys.WORD_LABELS, keys.LOSS_WEIGHTS)
 # A character takes tens of bytes on its way through a tokenizer.
 _BYTES_IN_A_CALL = 2**19
+_BEYOND_IDS = (
+    *("max_length", "text_columns", "is_split_into_words"),
+    *(name for name in tokenizer_options.NAMES if name.startswith("return_")),
+)
 
 Texts = dict[str, bytes | list[bytes]]
 
@@ -28,6 +33,7 @@ Texts = dict[str, bytes | list[bytes]]
 class TextRowEncoder:
     def __init__(self, layer: "Tokenizer", columns: Any) -> None:
         self._layer, self._columns = layer, columns
+        self._native: list[NativeEncoder | None] = []  # Filled on first use.
         self._texts = tuple(layer.text_columns or TEXT_KEYS)
         given = columns if isinstance(columns, Mapping) else {name: name for name in columns or ()}
         usual = {name.casefold(): name for name in (*self._texts, *_KEPT)}
@@ -66,7 +72,7 @@ class TextRowEncoder:
     def _closing_layer(self) -> "Tokenizer":
         return type(self._layer)(**self.config["tokenizer"] | {"add_eos_token": True})
 
-    def _layer_for(self, row: Texts, kept: Collection[str]) -> "Tokenizer":
+    def _closes(self, row: Texts, kept: Collection[str]) -> bool:
         """Nothing else would show a model where a document ends, so a plain text gets EOS."""
         layer = self._layer
         is_plain = list(row) == ["text"] and not (layer.text_columns or layer.is_split_into_words)
@@ -74,14 +80,14 @@ class TextRowEncoder:
             layer.add_special_tokens and layer.add_eos_token is None and not layer.trailing_ids
         )
         if not (is_plain and is_open and layer.spec.eos_token_id is not None):
-            return layer
+            return False
         if label := table.label_key(kept):
             raise ValueError(
                 f"prepare: the rows have a `{label}`, and this tokenizer puts no EOS after a text. "
                 "To predict labels, give the Tokenizer add_eos_token=False or True, here and when "
                 f'serving. To pretrain on the texts, give columns={{"{label}": None}}.'
             )
-        return self._closing_layer
+        return True
 
     def reads(self, column: str) -> bool:
         return column.casefold() in self._folded
@@ -110,6 +116,8 @@ class TextRowEncoder:
         self, rows: Sequence[Texts], kept: Collection[str]
     ) -> tuple[dict[str, Any], np.ndarray, dict[int, str]]:
         failures: dict[int, str] = {}
+        if (ids := self._natively(rows, kept)) is not None:
+            return {keys.INPUT_IDS: ids}, np.arange(len(rows)), failures
         calls = [c for run in _runs(rows) for c in self._calls(rows, run, kept, failures)]
         if not calls:
             return {}, np.zeros(0, np.int64), failures
@@ -118,11 +126,30 @@ class TextRowEncoder:
             features = {name: tf.concat([b[name] for b in batches], 0) for name in batches[0]}
         return features, np.concatenate(sources), failures
 
+    def _natively(self, rows: Sequence[Texts], kept: Collection[str]) -> tf.RaggedTensor | None:
+        layer, texts = self._layer, list[Any](row.get("text") for row in rows)
+        has_more = any(self.config["tokenizer"][name] for name in _BEYOND_IDS)
+        if has_more or list(rows[0]) != ["text"] or sum(map(len, texts)) > MAX_CALL_BYTES:
+            return None
+        if not self._native:
+            self._native = [NativeEncoder.of(layer, texts[0])]
+        if not (encoder := self._native[0]):
+            return None
+        leading, trailing = (
+            (layer.leading_ids, layer.trailing_ids) if layer.add_special_tokens else ((), ())
+        )
+        with tf.device("CPU:0"):
+            return encoder(
+                texts,
+                leading,
+                [layer.spec.eos_token_id] if self._closes(rows[0], kept) else trailing,
+            )
+
     def _calls(
         self, rows: Sequence[Texts], run: range, kept: Collection[str], failures: dict[int, str]
     ) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
         """The graph refuses a batch as a whole, so halving finds the rows that are at fault."""
-        layer = self._layer_for(rows[0], kept)
+        layer = self._closing_layer if self._closes(rows[0], kept) else self._layer
         try:
             with tf.device("CPU:0"):
                 batch = {name: _tensor([rows[at][name] for at in run]) for name in rows[0]}

@@ -166,7 +166,7 @@ def test_parts_as_tensors(layer):
     rows = [{"messages": [m | {"content": parts(m["content"])} for m in CHAT]}]
     assert on_all_routes(layer, rows)["input_ids"] == [expected_ids(CHAT)]
     rows[0]["messages"][0]["content"].append({"type": "image"})
-    with pytest.raises(ValueError, match="a part that is not plain text"):
+    with pytest.raises(ValueError, match="an image part.*`image_processor`"):
         layer(as_tensors(rows))
 
 
@@ -843,7 +843,10 @@ def test_a_bad_layout(layer, rows, message):
         (chat("Hi", None), "message 1 of `messages` has no content"),
         (chat("Hi", 4), "a string or a list of parts"),
         (chat("Hi", "\ud800"), "not valid Unicode"),
-        (chat([{"type": "image_url", "image_url": {"url": "a"}}], "b"), "type 'image_url'"),
+        (
+            chat([{"type": "image_url", "image_url": {"url": "a"}}], "b"),
+            "an image part.*image_processor",
+        ),
         ([U1, A1 | {"train_detail": [{"begin_offset": 5}]}], "`train_detail` that is no list"),
         ([{"messages": GOOD, "label": True}, {"messages": BAD}], "conversation 1.*no `label`"),
         ({"prompt": ["a", "b"], "completion": ["c"]}, "2 examples of `prompt` and 1 of"),

@@ -312,3 +312,16 @@ def test_the_manual_s_layouts():
         ids = features.get("input_ids") or features["rejected_ids"]
         mask = features.get("completion_mask") or features["rejected_assistant_masks"]
         assert re.search("Hello|Go away|add", replies(ids, mask)[0])
+
+
+def test_an_earlier_conversation_with_the_same_roles_changes_nothing():
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}{{ '!' if 'loud' in m.content }}\\n"
+        "{{ m.content | trim }}<|im_end|>{% endfor %}"
+    )
+    texts = ["calm", "other", "loud", " padded ", "<|im_end|>", "calm again"]
+    rows = [{"prompt": "Hi", "completion": text} for text in texts]
+    layer = layer_for(template)
+    in_turn = [lists(layer.render(row)) for row in rows * 2]
+    assert in_turn == [lists(layer_for(template).render(row)) for row in rows] * 2
+    assert replies(*in_turn[1].values()) == ["other<|im_end|>"]

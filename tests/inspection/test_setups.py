@@ -13,6 +13,7 @@ from keras_collators.inspection.setups import SETUPS
 
 BASES = {"Collator", "RandomCollator"}
 ON_STRINGS = {"Tokenizer", "Detokenizer", "ChatTokenizer", "FillInTheMiddle", "AnswerExtractor"}
+ON_MEDIA = {"ImageProcessor", "AudioProcessor"}
 WIDTH = 32_768
 # Values for each token. A comparison of all documents with each other would have over 40.
 LINEAR = 16
@@ -37,7 +38,7 @@ def test_every_public_layer_on_ids_has_a_setup():
     public = {name: getattr(kc, name) for name in kc.__all__}
     layers = {n for n, v in public.items() if isinstance(v, type) and issubclass(v, TensorLayer)}
     assert "MaskedLMCollator" in layers
-    assert not layers - BASES - ON_STRINGS - covered
+    assert not layers - BASES - ON_STRINGS - ON_MEDIA - covered
 
 
 @pytest.mark.slow

@@ -119,7 +119,9 @@ def test_a_worker_gets_the_same_layer():
 
 @pytest.mark.parametrize("names", [["completion"], ["chosen", "rejected"]])
 def test_a_row_that_the_cut_leaves_without_a_target_is_invalid(names):
-    rows = [{"prompt": "q " * size, **dict.fromkeys(names, "a " * 40)} for size in (1, 40, 2)]
+    rows = [
+        {"prompt": "q " * size, **{name: f"{name} " * 40 for name in names}} for size in (1, 40, 2)
+    ]
     store = kc.data.prepare(rows, parity.layer_for(CHATML, max_length=20), skip_invalid=True)
     [fault] = invalid(store)
     assert len(store) == 2 and fault["row"] == 1 and "max_length=20 cuts off" in fault["cause"]

@@ -1,5 +1,6 @@
 """One process's share of a job: the parts that it makes, and the join if it is the last."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -8,6 +9,7 @@ import json
 import sys
 import time
 from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from keras_collators.data.store.preparing import invalid_rows, part_files, worker_processes
@@ -22,6 +24,8 @@ _MOST_FAULTS = 1000
 _SECONDS_FOR_A_WORKER = 10
 # The first piece pays for setting the layer up, so the speed is measured after it.
 _SECONDS_MEASURED = 1
+# While one piece is in Python, others are in the tokenizer or the template, which free the GIL.
+_THREADS = 3
 
 
 class _Task(NamedTuple):
@@ -98,18 +102,27 @@ class ShardRun:
         """This process works alone until the rest is worth workers, and until one is ready."""
         pool, encoder, began, share = None, self._job.encoder, 0.0, 0.0
         most = num_workers or worker_processes.most_workers()
+        may_start = most > (1 if num_workers else 2)  # Threads alone keep two cores busy.
+        threads = ThreadPoolExecutor(_THREADS)
+        running: collections.deque[tuple[_Task, Future[bytes]]] = collections.deque()
         try:
             for task, piece in self._tasks():
-                if pool is None and most > 1:
+                if pool is None and may_start:
                     count = num_workers or min(most, self._worth(began, share))
                     pool = worker_processes.Workers(encoder, count) if count > 1 else None
                 if pool and (num_workers or pool.is_ready):
                     yield from pool.submit(task, piece)
                 else:
-                    yield task, part_files.encoded(piece, encoder)
+                    running.append((task, threads.submit(part_files.encoded, piece, encoder)))
+                # The first piece sets the layer up, which is not for several threads at once.
+                while running and (len(running) > _THREADS * bool(began) or running[0][1].done()):
+                    task, part = running.popleft()
+                    yield task, part.result()
                     began, share = (began, share + task.size) if began else (time.monotonic(), 0)
+            yield from ((task, part.result()) for task, part in running)
             yield from pool.finished() if pool else ()
         finally:
+            threads.shutdown(cancel_futures=True)
             if pool:
                 pool.close()
 

@@ -205,9 +205,10 @@ def test_a_backup_that_cannot_be_read(write, text, message):
         fit(line(), write(text, "latest.json").parent)
 
 
-def test_a_backup_of_release_0_2_0_resumes(tmp_path):
+@pytest.mark.parametrize("release", records.RELEASES[1:])
+def test_a_release_s_backup_resumes(release, tmp_path):
     """The release was stopped in the last epoch, and stored an unbroken run's weights as well."""
-    shutil.unpack_archive(records.STORED / "0.2.0" / "backup.zip", tmp_path)
+    shutil.unpack_archive(records.STORED / release / "backup.zip", tmp_path)
     steps = []
     weights, _ = train.train(train.documents, tmp_path / "backup", steps.append)
     np.testing.assert_allclose(weights, np.load(tmp_path / "weights.npy"), atol=1e-4)

@@ -8,6 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+import keras_collators as kc
+
 STORED = Path(__file__).with_name("stored")
 RELEASES = sorted(folder.name for folder in STORED.iterdir())
 
@@ -24,7 +26,9 @@ def encode(tensors):
     """A structure of tensors as plain values, with their types and raggedness."""
 
     def as_text(values):
-        return tf.nest.map_structure(lambda v: v.decode() if isinstance(v, bytes) else v, values)
+        return tf.nest.map_structure(
+            lambda v: v.decode(errors="surrogateescape") if isinstance(v, bytes) else v, values
+        )
 
     if isinstance(tensors, dict):
         return {name: encode(value) for name, value in tensors.items()}
@@ -48,6 +52,17 @@ def decode(record):
 def replay(function, calls):
     """What each call gives, in order: a layer's own series of seeds moves on between them."""
     return [encode(function(*decode(call["inputs"]), **call["options"])) for call in calls]
+
+
+def of_store(folder):
+    """A store's examples, one side of a split, and the first steps of a shuffled run."""
+    store = kc.data.TokenStore(folder)
+    store.verify()
+    batches = {"examples": list(store.examples(99))}
+    if "input_ids" in store.features:
+        batches["packed"] = list(store.packed(32, 2, seed=1, repeat=True, start_step=3).take(3))
+        batches["held_out"] = list(store.split(0.5)[1].examples(99))
+    return encode(batches)
 
 
 def from_config(config):

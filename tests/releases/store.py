@@ -3,6 +3,7 @@
 A file that is already there is never rewritten.
 """
 
+import contextlib
 import json
 import shutil
 import sys
@@ -10,11 +11,13 @@ import tempfile
 from pathlib import Path
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import keras_collators as kc
 from tests import manual
-from tests.releases import cases, later_cases, pipelines, records
+from tests.data.programs import train
+from tests.releases import cases, later_cases, newest_cases, pipelines, records
 
 BATCHES_BEFORE_CHECKPOINT = 3
 
@@ -27,6 +30,7 @@ def recorded(target, calls):
 def store_layers(path):
     content = {}
     layers = cases.collators() | cases.training() | cases.tokenizers() | later_cases.layers()
+    layers |= newest_cases.layers()
     for name, case in layers.items():
         config = json.loads(json.dumps(keras.saving.serialize_keras_object(case.target)))
         content[name] = {"config": config, **recorded(case.target, case.calls)}
@@ -34,7 +38,9 @@ def store_layers(path):
 
 
 def store_models(folder):
-    for name, (case, signature) in (cases.models() | later_cases.models()).items():
+    for name, (case, signature) in (
+        cases.models() | later_cases.models() | newest_cases.models()
+    ).items():
         case.target.save(folder / f"{name}.keras")
         kc.export(case.target, folder / name, signature, training=True)
         loaded = keras.saving.load_model(folder / f"{name}.keras")
@@ -60,6 +66,33 @@ def store_checkpoints(folder):
         (folder / f"{name}.json").write_text(json.dumps(records.encode(content)), encoding="utf-8")
 
 
+def store_stores(folder):
+    newest_cases.prepare_stores(folder)
+    for store in list(folder.iterdir()):
+        store.with_suffix(".json").write_text(json.dumps(records.of_store(store)), encoding="utf-8")
+
+
+def store_backup(folder):
+    """That of a run which was stopped near its end, beside an unbroken run's weights."""
+
+    def stop(step):
+        if step == steps[-3]:
+            raise InterruptedError
+
+    steps, later = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        np.save(
+            folder / "weights.npy",
+            train.train(train.documents, Path(scratch, "whole"), steps.append)[0],
+        )
+        with contextlib.suppress(InterruptedError):
+            train.train(train.documents, folder / "backup", stop)
+        train.train(
+            train.documents, shutil.copytree(folder / "backup", Path(scratch, "copy")), later.append
+        )
+    (folder / "steps.json").write_text(json.dumps(later), encoding="utf-8")
+
+
 def store_manual(path):
     root = Path(kc.__file__).parents[1]
     pages = {page.name: manual.blocks(page) for page in manual.pages(root)}
@@ -79,6 +112,8 @@ FILES = {
     "manual.json.gz": store_manual,
     "layers.json.gz": store_layers,
     "checkpoints.zip": zipped(store_checkpoints),
+    "stores.zip": zipped(store_stores),
+    "backup.zip": zipped(store_backup),
     "models.zip": zipped(store_models),
 }
 

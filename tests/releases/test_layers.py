@@ -9,16 +9,16 @@ STORED = {release: records.read(release, "layers") for release in records.RELEAS
 
 
 @pytest.mark.parametrize(
-    "stored",
+    ("release", "stored"),
     [
-        pytest.param(stored, id=f"{release}-{name}")
+        pytest.param(release, stored, id=f"{release}-{name}")
         for release, layers in STORED.items()
         for name, stored in layers.items()
     ],
 )
-def test_config(stored):
+def test_config(release, stored):
     layer = records.from_config(stored["config"])
     found = records.replay(layer, stored["calls"])
-    if isinstance(layer, kc.ChatTokenizer):  # Release 0.2.0 gave pairs no masks.
+    if release == "0.2.0" and isinstance(layer, kc.ChatTokenizer):  # It gave pairs no masks.
         found = [{k: v for k, v in one.items() if "assistant_masks" not in k} for one in found]
     records.assert_same(found, stored["outputs"])

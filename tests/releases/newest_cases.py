@@ -50,7 +50,7 @@ def answers():
     losses = {
         "preference": [kc.SimPOLoss(), kc.ORPOLoss(), kc.DPOLoss(loss_type="ipo", sft_weight=0.5)],
         "unpaired_preference": [kc.KTOLoss(desirable_weight=2.0), kc.RewardMargin(kc.KTOLoss())],
-        "rollouts": [kc.GRPOLoss()],
+        "rollouts": [kc.GRPOLoss(on_policy=True)],
     }
     references = {
         "preference": ["ref_chosen_logps", "ref_rejected_logps"],

@@ -67,7 +67,8 @@ class HostRoute:
         failures: dict[int, str] = {}
         is_pair = any(row.is_pair for row in rows.values())
         is_weighted = any(row.is_weighted for row in rows.values())
-        numbers, batches, shown = [], [], []
+        numbers: list[int] = []
+        batches, shown = [], []
         for batch in _by_size(self._examples(rows, tools, failures)):
             strings = _to_strings([example for _, example in batch])
             images = None

@@ -53,6 +53,8 @@ def attached(
 
 def _from_column(column: Any, rows: tf.Tensor) -> ChatImages:
     """One image or a list for each row, as bytes, data: URLs, or `bytes` and `path`."""
+    files: Any
+    names: Any
     files, names = (
         (column.get(BYTES), column.get(PATH)) if isinstance(column, Mapping) else (column, None)
     )

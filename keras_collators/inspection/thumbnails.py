@@ -22,7 +22,7 @@ def data_url(batch: Batch, row: int, slot: int) -> str:
     if image.dtype == tf.string:
         levels = _processor()(image)
     else:
-        pixels = np.asarray(image, np.float32)
+        pixels: np.ndarray = np.asarray(image, np.float32)
         if PIXEL_POSITION_IDS in batch:
             pixels = _from_patches(pixels, np.asarray(batch[PIXEL_POSITION_IDS][row][slot]))
         # The batch doesn't say how it was normalized. Gemma's lie within -1 to 1, or 0 to 1.

@@ -57,7 +57,7 @@ class NativeEncoder:
         return found if agrees else None
 
     def __call__(
-        self, texts: Sequence[bytes], leading: Sequence[int], trailing: Sequence[int]
+        self, texts: Sequence[bytes], leading: Sequence[int], trailing: Sequence[int | None]
     ) -> tf.RaggedTensor:
         """Each text's ids between these others."""
         ids, bounds = self._bare(texts)

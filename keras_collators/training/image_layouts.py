@@ -62,7 +62,7 @@ class ImageLayout(NamedTuple):
     def for_gemma(self, batch: Collated) -> Features:
         """`vision_indices` has the column of each token of each slot, or 0, which means none."""
         flags, pixels = batch.dense(VISION_MASK) != 0, batch.dense(PIXEL_VALUES)
-        slots, size = rows.size(pixels, 1), self.image_seq_length
+        slots, size = rows.size(pixels, 1), self.image_seq_length or 0
         wanted = size
         if self.pooling_kernel_size:
             area, places = self.pooling_kernel_size**2, batch.dense(PIXEL_POSITION_IDS)

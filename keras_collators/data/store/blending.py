@@ -127,6 +127,7 @@ class Blend:
                 for name, own in _common_features(batches).items()
             }
 
+        cap: dict[str, Any] = {"max_images": max_images} if max_images else {}
         contents = [store.view.contents for store in self.stores]
         return Noted(
             run.dense_dataset(contents, length, read, len(shard) * max(s.cells for s in sources)),
@@ -139,7 +140,7 @@ class Blend:
             overlong=overlong,
             shuffle=shuffle,
             seed=seed,
-            **({"max_images": max_images} if max_images else {}),
+            **cap,
         )
 
     def epochs(

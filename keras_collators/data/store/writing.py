@@ -74,14 +74,7 @@ class _Writer:
         self.aligned = [name for name in self.aligned if _lines_up(features, name)]
         if keys.COMPLETION_MASK in self.aligned:
             first = self._ends[self.features[keys.INPUT_IDS]["offsets"][0]]
-            lengths = features[keys.INPUT_IDS].lengths[0]
-            self._append(contents.RUNS, _runs(_is_target(features), lengths) + first)
-            if keys.VISION_MASK in self.aligned and keys.IMAGES in features:
-                starts, ends = _runs(features[keys.VISION_MASK].values != 0, lengths).T
-                # PaliGemma's image opens its example, with no token before it.
-                starts = starts - ~np.isin(starts, bounds_of(lengths))
-                self._append(contents.IMAGE_STARTS, starts + first)
-                self._append(contents.IMAGE_ENDS, ends + 1 + first)
+            self._add_runs(features, first)
         for name, own in self.features.items():
             values, lengths, _ = features[name]
             stored = self._id_type if name in self.ids else values.dtype
@@ -94,6 +87,16 @@ class _Writer:
     def read(self, name: str) -> np.ndarray:
         dtype, shape = self.files[name]
         return MappedArray(str(self._folder / name), dtype, tuple(shape)).host
+
+    def _add_runs(self, features: Mapping[str, FlatFeature], first: int) -> None:
+        lengths = features[keys.INPUT_IDS].lengths[0]
+        self._append(contents.RUNS, _runs(_is_target(features), lengths) + first)
+        if keys.VISION_MASK in self.aligned and keys.IMAGES in features:
+            starts, ends = _runs(features[keys.VISION_MASK].values != 0, lengths).T
+            # PaliGemma's image opens its example, with no token before it.
+            starts = starts - ~np.isin(starts, bounds_of(lengths))
+            self._append(contents.IMAGE_STARTS, starts + first)
+            self._append(contents.IMAGE_ENDS, ends + 1 + first)
 
     def _begin(self, features: Mapping[str, FlatFeature]) -> None:
         for number, (name, feature) in enumerate(sorted(features.items())):

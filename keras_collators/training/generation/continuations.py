@@ -164,7 +164,7 @@ class Continuer:
             if not with_cache:
                 task.generate_step = functools.partial(_without_cache, task)
             elif PIXEL_POSITION_IDS in vision.pixel_keys(self._backbone):
-                step = self._kind.generate_step
+                step = type(task).generate_step
                 task.generate_step = functools.partial(step, pooling_each_image(task))
             self._tasks[with_cache] = task
         return self._tasks[with_cache]

@@ -34,7 +34,8 @@ class PromptImages(NamedTuple):
     files: Sequence[Sequence[bytes]]
 
     def take(self, numbers: Sequence[int]) -> "PromptImages":
-        return PromptImages(self.processor, *([own[at] for at in numbers] for own in self[1:]))
+        masks, files = [self.masks[at] for at in numbers], [self.files[at] for at in numbers]
+        return PromptImages(self.processor, masks, files)
 
     @property
     def precede_text(self) -> bool:

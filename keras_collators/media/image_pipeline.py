@@ -17,6 +17,7 @@ from keras_collators.media import (
     image_resizing,
     image_values,
 )
+from keras_collators.media.image_graphs import PureFunction, trace
 from keras_collators.media.image_headers import ImageHeaders
 from keras_collators.media.image_settings import ImageSettings
 
@@ -26,39 +27,18 @@ _FILE, _KIND = tf.TensorSpec([], tf.string), tf.TensorSpec([], tf.int32)
 _CHECKING_RATIO = 8
 
 
-def _trace(function: Callable[..., Any], *specs: tf.TensorSpec) -> Any:
-    def on_host(*arguments: tf.Tensor) -> Any:
-        with tf.device("CPU:0"):
-            return function(*arguments)
-
-    with tf.init_scope():
-        return tf.function(on_host, autograph=False).get_concrete_function(*specs)
-
-
-def _call(traced: Any, files: tf.Tensor) -> Any:
-    if tf.executing_eagerly():
-        return traced(files)
-    # The op that runs an inner dataset is marked as stateful, which would stop the user's
-    # iterator from being saved. The function is pure, and this kind of call says so.
-    types = [tensor.dtype for tensor in traced.outputs]
-    flat = tf.raw_ops.PartitionedCall(args=[files, *traced.captured_inputs], Tout=types, f=traced)
-    for tensor, result in zip(flat, traced.outputs, strict=True):
-        tensor.set_shape(result.shape)
-    return tf.nest.pack_sequence_as(traced.structured_outputs, flat)
-
-
 @functools.cache
 def _opener() -> Any:
     def open_files(encoded: tf.Tensor) -> tuple[tf.Tensor, ImageHeaders]:
         files = image_values.without_data_urls(encoded)
         return files, image_headers.read(files)
 
-    return _trace(open_files, _FILES)
+    return trace(open_files, _FILES)
 
 
 @functools.cache
 def _decoder(ratio: int) -> Any:
-    return _trace(lambda file, kind: image_decoding.decode(file, kind, ratio), _FILE, _KIND)
+    return trace(lambda file, kind: image_decoding.decode(file, kind, ratio), _FILE, _KIND)
 
 
 class ImagePipeline:
@@ -69,7 +49,7 @@ class ImagePipeline:
 
     def __init__(self, settings: ImageSettings) -> None:
         self.settings = settings
-        self._traced: dict[str, Any] = {}
+        self._traced: dict[str, PureFunction] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ImagePipeline, (self.settings,)
@@ -85,11 +65,11 @@ class ImagePipeline:
 
     def _run(self, method: Callable[..., Any], encoded: tf.Tensor) -> Any:
         if method.__name__ not in self._traced:
-            self._traced[method.__name__] = _trace(method, _FILES)
-        return _call(self._traced[method.__name__], encoded)
+            self._traced[method.__name__] = PureFunction(method)
+        return self._traced[method.__name__](encoded)
 
     def _open(self, encoded: tf.Tensor) -> tuple[tf.Tensor, ImageHeaders, tf.Tensor]:
-        files, headers = _call(_opener(), encoded)
+        files, headers = _opener()(encoded)
         faults = image_faults.from_headers(files, headers, self.settings.max_pixels)
         return files, headers, tf.reshape(faults, [-1])
 

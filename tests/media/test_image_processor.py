@@ -120,6 +120,23 @@ def test_a_model_gives_its_size_and_tokens():
         kc.ImageProcessor.for_model(keras.Sequential())
 
 
+def test_gemma4_and_paligemma_give_theirs():
+    small = {"num_layers": 1, "hidden_dim": 8, "intermediate_dim": 8, "head_dim": 8}
+    small |= {"image_size": 24}
+    text = {"vocabulary_size": 8, "num_query_heads": 1, "num_key_value_heads": 1, **small}
+    encoder = keras_hub.models.Gemma4VisionEncoder(
+        patch_size=4, pool_size=2, num_heads=1, output_dim=8, **small
+    )
+    ours = kc.ImageProcessor.for_model(
+        keras_hub.models.Gemma4Backbone(vision_encoder=encoder, **text)
+    )
+    assert (ours.family, ours.patch_size, ours.image_seq_length) == ("gemma4", 4, (24 // 8) ** 2)
+    vit = {"vit_patch_size": 6, "vit_num_heads": 1, "vit_hidden_dim": 8, "vit_num_layers": 1}
+    model = keras_hub.models.PaliGemmaBackbone(vit_intermediate_dim=8, **vit, **text)
+    ours = kc.ImageProcessor.for_model(model)
+    assert (ours.family, ours.size["width"], ours.image_seq_length) == ("paligemma", 24, 4**2)
+
+
 @pytest.fixture(scope="module")
 def processor():
     return kc.ImageProcessor(12, resample="bicubic", family="gemma3", image_seq_length=4)
@@ -143,7 +160,10 @@ def test_a_dataset_has_static_shapes_and_can_be_saved(processor, tmp_path):
     first = next(iterator)["pixel_values"][0]
     np.testing.assert_allclose(first[0], EXPECTED[0], atol=1.001 / 127.5)
     assert not first[1].numpy().any()
-    tf.train.Checkpoint(iterator=iterator).write(str(tmp_path / "place"))
+    place, resumed = str(tmp_path / "place"), iter(dataset)
+    tf.train.Checkpoint(iterator=iterator).write(place)
+    tf.train.Checkpoint(iterator=resumed).read(place)
+    np.testing.assert_allclose(next(resumed)["pixel_values"][0], EXPECTED[1:], atol=1.001 / 127.5)
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ def decode(file: tf.Tensor, kind: tf.Tensor, ratio: int = 1) -> tf.Tensor:
 
 
 def _png(file: tf.Tensor) -> tf.Tensor:
-    """A grey or RGB file may name one colour as transparent, which the kernel drops unless asked."""
+    """A grey or RGB file may name one transparent colour, which the kernel drops by default."""
 
     def with_colour_key() -> tf.Tensor:
         image = tf.io.decode_png(file, channels=4)

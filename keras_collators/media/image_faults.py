@@ -18,8 +18,9 @@ _OTHER_FORMATS = {
     "a PDF": r"%PDF",
     "an SVG": r"\x{feff}?\s*(<\?xml\C*?|<!--\C*?)?<(!DOCTYPE )?svg",
 }
+_HTML = r"(?i)\x{feff}?\s*<(!doctype html|html|head|body)\C*"
 _NO_IMAGES = {
-    r"(?i)\x{feff}?\s*<(!doctype html|html|head|body)\C*": "is an HTML page. Download the image again",
+    _HTML: "is an HTML page. Download the image again",
     r"version https://git-lfs\C*": "is a Git LFS pointer. Run `git lfs pull`",
     r"data:\C*": "is a data: URL that holds no valid base64",
 }

@@ -162,12 +162,25 @@ def _for_each(
         header = ImageHeaders(*(tf.gather(column, place) for column in headers))
         return place, function(tf.gather(files, place), header)
 
-    results = places.map(attempt, num_parallel_calls=os.cpu_count() or 1).ignore_errors()
+    attempts = places.map(attempt, num_parallel_calls=os.cpu_count() or 1)
+    results = _with_one_thread_an_op(attempts).ignore_errors()
     none = tuple(tf.zeros([0, *spec.shape], spec.dtype) for spec in results.element_spec)
     batches = results.batch(tf.maximum(count, 1)).concatenate(tf.data.Dataset.from_tensors(none))
     done, stacked = batches.take(1).get_single_element()
     has_failed = is_sound & tf.equal(tf.scatter_nd(done[:, None], tf.ones_like(done), [count]), 0)
     return stacked, tf.where(has_failed, image_faults.damaged(headers.kind), faults)
+
+
+def _with_one_thread_an_op(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The images already fill the cores. tf.data's option for this never reaches inner datasets."""
+    specs = dataset.element_spec
+    limited = tf.raw_ops.MaxIntraOpParallelismDataset(
+        input_dataset=tf.data.experimental.to_variant(dataset),
+        max_intra_op_parallelism=1,
+        output_types=[spec.dtype for spec in specs],
+        output_shapes=[spec.shape for spec in specs],
+    )
+    return tf.data.experimental.from_variant(limited, specs)
 
 
 def _spread(images: tf.Tensor, is_done: tf.Tensor) -> tf.Tensor:

@@ -115,12 +115,12 @@ def _refuse_other_steps(source: Any, stated: dict[str, Any]) -> None:
     if found:
         raise ValueError(
             f"{_OWNER}: {str(source)!r} sets {found[0]}={stated[found[0]]!r}, which is not "
-            "reproduced here. Use transformers' processor, or state the steps with ImageProcessor(...)."
+            "reproduced here. Use transformers' processor, or give ImageProcessor the steps."
         )
 
 
 def _reader(source: Any, subfolder: str, hub: dict[str, Any]) -> Callable[[str], dict[str, Any]]:
-    """Gives a function from a file's name to its JSON object, which is empty if there is no file."""
+    """Gives a function from a file's name to its JSON object, which is empty for no file."""
     folder = Path(source).expanduser()
     if folder.is_file():
         raise ValueError(f"{_OWNER}: {str(source)!r} is a file. Give the folder that holds it.")

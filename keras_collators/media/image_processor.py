@@ -140,7 +140,7 @@ class ImageProcessor(TensorLayer):
 
     @tf.autograph.experimental.do_not_convert
     def check(self, encoded: Any, names: Any = None) -> tf.Tensor:
-        """Gives back a vector of files, or fails with the name and the fault of the first bad one."""
+        """Gives back a vector of files, or fails with the first bad one's name and fault."""
         encoded = _vector(encoded)
         with tf.control_dependencies(image_faults.refuse(self.faults(encoded), names)):
             return tf.identity(encoded)

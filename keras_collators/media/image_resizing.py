@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 # Neighbouring outputs read nearly the same inputs, so this many share one dense matrix.
-_BLOCK = 16
+_BLOCK = 8
 
 
 def _triangle(distance: tf.Tensor) -> tf.Tensor:
@@ -65,14 +65,16 @@ def _apply(
 ) -> tf.Tensor:
     """Resizes the first axis of a matrix."""
     sources, weights = bands
-    sums = tf.matmul(weights, tf.cast(tf.gather(values, sources), tf.float32)) + 0.5
+    bands_read = tf.cast(tf.gather(values, sources), tf.float32)
+    # oneDNN would take over `tf.matmul`, and spread each small product over all the cores.
+    sums = tf.raw_ops.BatchMatMulV3(x=weights, y=bands_read, Tout=tf.float32) + 0.5
     if resample != "bilinear":
         sums = tf.raw_ops.ClipByValue(t=sums, clip_value_min=0.0, clip_value_max=255.0)
     return tf.reshape(tf.cast(sums, tf.uint8), [-1, tf.shape(values)[1]])[: axis.count]
 
 
 def _bands(length: tf.Tensor, axis: ResizedAxis, resample: str) -> tuple[tf.Tensor, tf.Tensor]:
-    """The inputs `[blocks, span]` that each block reads, and its weights `[blocks, _BLOCK, span]`."""
+    """What each block reads, `[blocks, span]`, and its weights, `[blocks, _BLOCK, span]`."""
     shape, reach = FILTERS[resample]
     length, size, count = (tf.cast(value, tf.float64) for value in (length, *axis))
     scale = length / size

@@ -17,6 +17,7 @@ from keras_collators.media import (
     image_resizing,
     image_values,
 )
+from keras_collators.media.image_graphs import PureFunction, trace
 from keras_collators.media.image_headers import ImageHeaders
 from keras_collators.media.image_settings import ImageSettings
 
@@ -26,39 +27,18 @@ _FILE, _KIND = tf.TensorSpec([], tf.string), tf.TensorSpec([], tf.int32)
 _CHECKING_RATIO = 8
 
 
-def _trace(function: Callable[..., Any], *specs: tf.TensorSpec) -> Any:
-    def on_host(*arguments: tf.Tensor) -> Any:
-        with tf.device("CPU:0"):
-            return function(*arguments)
-
-    with tf.init_scope():
-        return tf.function(on_host, autograph=False).get_concrete_function(*specs)
-
-
-def _call(traced: Any, files: tf.Tensor) -> Any:
-    if tf.executing_eagerly():
-        return traced(files)
-    # The op that runs an inner dataset is marked as stateful, which would stop the user's
-    # iterator from being saved. The function is pure, and this kind of call says so.
-    types = [tensor.dtype for tensor in traced.outputs]
-    flat = tf.raw_ops.PartitionedCall(args=[files, *traced.captured_inputs], Tout=types, f=traced)
-    for tensor, result in zip(flat, traced.outputs, strict=True):
-        tensor.set_shape(result.shape)
-    return tf.nest.pack_sequence_as(traced.structured_outputs, flat)
-
-
 @functools.cache
 def _opener() -> Any:
     def open_files(encoded: tf.Tensor) -> tuple[tf.Tensor, ImageHeaders]:
         files = image_values.without_data_urls(encoded)
         return files, image_headers.read(files)
 
-    return _trace(open_files, _FILES)
+    return trace(open_files, _FILES)
 
 
 @functools.cache
 def _decoder(ratio: int) -> Any:
-    return _trace(lambda file, kind: image_decoding.decode(file, kind, ratio), _FILE, _KIND)
+    return trace(lambda file, kind: image_decoding.decode(file, kind, ratio), _FILE, _KIND)
 
 
 class ImagePipeline:
@@ -69,7 +49,7 @@ class ImagePipeline:
 
     def __init__(self, settings: ImageSettings) -> None:
         self.settings = settings
-        self._traced: dict[str, Any] = {}
+        self._traced: dict[str, PureFunction] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ImagePipeline, (self.settings,)
@@ -85,11 +65,11 @@ class ImagePipeline:
 
     def _run(self, method: Callable[..., Any], encoded: tf.Tensor) -> Any:
         if method.__name__ not in self._traced:
-            self._traced[method.__name__] = _trace(method, _FILES)
-        return _call(self._traced[method.__name__], encoded)
+            self._traced[method.__name__] = PureFunction(method)
+        return self._traced[method.__name__](encoded)
 
     def _open(self, encoded: tf.Tensor) -> tuple[tf.Tensor, ImageHeaders, tf.Tensor]:
-        files, headers = _call(_opener(), encoded)
+        files, headers = _opener()(encoded)
         faults = image_faults.from_headers(files, headers, self.settings.max_pixels)
         return files, headers, tf.reshape(faults, [-1])
 
@@ -182,12 +162,25 @@ def _for_each(
         header = ImageHeaders(*(tf.gather(column, place) for column in headers))
         return place, function(tf.gather(files, place), header)
 
-    results = places.map(attempt, num_parallel_calls=os.cpu_count() or 1).ignore_errors()
+    attempts = places.map(attempt, num_parallel_calls=os.cpu_count() or 1)
+    results = _with_one_thread_an_op(attempts).ignore_errors()
     none = tuple(tf.zeros([0, *spec.shape], spec.dtype) for spec in results.element_spec)
     batches = results.batch(tf.maximum(count, 1)).concatenate(tf.data.Dataset.from_tensors(none))
     done, stacked = batches.take(1).get_single_element()
     has_failed = is_sound & tf.equal(tf.scatter_nd(done[:, None], tf.ones_like(done), [count]), 0)
     return stacked, tf.where(has_failed, image_faults.damaged(headers.kind), faults)
+
+
+def _with_one_thread_an_op(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The images already fill the cores. tf.data's option for this never reaches inner datasets."""
+    specs = dataset.element_spec
+    limited = tf.raw_ops.MaxIntraOpParallelismDataset(
+        input_dataset=tf.data.experimental.to_variant(dataset),
+        max_intra_op_parallelism=1,
+        output_types=[spec.dtype for spec in specs],
+        output_shapes=[spec.shape for spec in specs],
+    )
+    return tf.data.experimental.from_variant(limited, specs)
 
 
 def _spread(images: tf.Tensor, is_done: tf.Tensor) -> tf.Tensor:

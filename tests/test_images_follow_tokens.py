@@ -20,23 +20,29 @@ SHAPES = {(8, 12): 6, (20, 6): 4, (8, 8): 4}
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """A store, and by each file its number of tokens and the letter that answers it."""
+    """A store, and by each file its number of tokens and how many targets need to see it."""
     rng, rows, facts = np.random.default_rng(0), [], {}
     for _ in range(24):
         texts, files = [], []
         for _ in range(rng.integers(1, 5)):
-            letter, count = chr(rng.integers(65, 91)), rng.integers(0, 3)
-            for shape in (list(SHAPES)[at] for at in rng.integers(0, 3, count)):
+            shapes = [list(SHAPES)[at] for at in rng.integers(0, 3, rng.integers(0, 3))]
+            sizes = rng.integers(1, 7, rng.integers(1, 3))
+            for shape in shapes:
                 files.append(png(len(facts), *shape))
-                facts[files[-1]] = SHAPES[shape], letter
-            texts += ["?" * rng.integers(1, 9) + "<image>" * count, letter * rng.integers(1, 9)]
+                facts[files[-1]] = SHAPES[shape], sum(sizes + 1)  # A reply ends in one more token.
+            if shapes or not files:
+                for turn, size in enumerate(sizes):
+                    texts += [
+                        "?" * rng.integers(1, 5) + "<image>" * len(shapes) * (not turn),
+                        "Z" * size,
+                    ]
         rows.append({"messages": said(*texts), "images": files})
     return kc.data.prepare(rows, chat("gemma4"), folder=tmp_path_factory.mktemp("store")), facts
 
 
 def checked(batches, facts):
-    """Counts the targets, and the images that a target follows."""
-    peer, targets, answered = pictured.peer("gemma4"), collections.Counter(), set()
+    """Counts the targets, and gives the images that were the latest for all that need them."""
+    peer, targets, seen = pictured.peer("gemma4"), collections.Counter(), collections.Counter()
     for batch in map(lists, batches):
         documents = batch.get("document_ids", batch["attention_mask"])
         own = (batch[key] for key in ("input_ids", "labels", "vision_mask", "images"))
@@ -49,10 +55,12 @@ def checked(batches, facts):
                 edges = [ids[run[0] - 1], ids[run[-1] + 1]]
                 assert (len(run), edges) == (facts[file][0], [peer.boi_token_id, peer.eoi_token_id])
                 later = (at for at in range(run[-1], len(ids)) if numbers[at] == numbers[run[0]])
-                first = next((at for at in later if labels[at] >= 0), None)
-                if first and peer.decode(ids[first]).startswith(facts[file][1]):
-                    answered.add(file)
-    return targets, answered
+                later = itertools.dropwhile(
+                    lambda at, ids=ids: ids[at] != peer.convert_tokens_to_ids("<turn|>"), later
+                )
+                until = itertools.takewhile(lambda at, mask=mask: not mask[at], later)
+                seen[file] += sum(labels[at] >= 0 for at in until)
+    return targets, {file for file, count in seen.items() if count == facts[file][1]}
 
 
 def packed_by(route, store, max_length, **options):
@@ -67,7 +75,7 @@ def packed_by(route, store, max_length, **options):
 
 
 @pytest.mark.parametrize("route", ["store", "pack"])
-@pytest.mark.parametrize(("max_length", "max_images"), [(32, 5), (49, 6), (400, 8)])
+@pytest.mark.parametrize(("max_length", "max_images"), [(58, 8), (75, 8), (400, 8)])
 def test_a_split_trains_each_target_once_and_each_answer_with_its_images(
     data, route, max_length, max_images
 ):
@@ -86,7 +94,7 @@ def test_other_cuts_spare_images_or_are_refused(data, route):
     for overlong in ("truncate", "drop"):
         assert checked(packed_by(route, store, 45, max_images=6, overlong=overlong), facts)[1]
     for max_length, options, message in [
-        (12, {}, "the answer would be trained without its image"),
+        (40, {}, "an answer would be trained without its image"),
         (400, {"max_images": 1}, "max_images"),
         (400, {"strategy": "wrap"}, "inside an image"),
     ]:

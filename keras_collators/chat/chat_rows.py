@@ -91,8 +91,7 @@ class ChatRowEncoder:
         return is_known and (self._listed is None or column.lower() in self._listed)
 
     def image_columns(self, columns: Iterable[str]) -> list[str]:
-        of_row = self._routes.spellings.of_row
-        return sorted(name for name in columns if keys.IMAGES in of_row({name: True}))
+        return sorted(filter(self._routes.spellings.is_image_column, columns))
 
     def inlined(self, row: Mapping[str, Any]) -> dict[str, Any]:
         columns = self.image_columns(map(str, row))

@@ -57,8 +57,12 @@ IMAGE_COUNT = (
     "If no row marks its images, pass prepend_images=True to put them before the first question"
 )
 IMAGES_TWICE = (
-    "its image parts hold other images than its column `images`. Give them in one place, or pass "
-    'columns={"images": None}'
+    "it has different images in two of `images`, `image` and its parts. Give them in one place, or "
+    'ignore a column, as in columns={"image": None}'
+)
+OTHER_MARKER = (
+    "its text marks an image as another model does, with <img>...</img>, <IMG_CONTEXT> or "
+    "<|image_...|>. Write <image> there, and put the file in the column `images`"
 )
 IMAGES_OF_PAIR = "the images of a pair belong in the prompt that both of its answers follow"
 IMAGE_IN_REASONING = "it has <image> in a reply's reasoning, which a template may drop. Move it"

@@ -65,7 +65,7 @@ class GraphRoute:
                 messages,
                 lengths,
                 reader.rows,
-                reader.batched(IMAGES),
+                [*map(reader.batched, names.IMAGE_COLUMNS)],
                 self._settings.prepend_images,
             )
             extra[IMAGES] = images._asdict()

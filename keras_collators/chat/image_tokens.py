@@ -24,6 +24,8 @@ from keras_collators.tokenizers.text import indexing
 
 # Stands for the placeholder until the rows are cut, since its own id may also spell text.
 _PLACEHOLDER = -1
+# Qwen-VL's path in a text, and what InternVL's, Qwen2-VL's and Phi-3's data has for an image.
+_OTHER_MARKERS = r"\C*(<img>[^<>]*</img>|<IMG_CONTEXT>|<\|image_(pad|\d+)\|>)\C*"
 # PaliGemma has no turns: a question ends with a newline, and an answer with EOS.
 PALIGEMMA_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.content }}"
@@ -118,6 +120,8 @@ class ImageTokens:
     def written(self, strings: ChatStrings) -> tuple[ChatStrings, tf.Tensor]:
         """The strings with the text of an image for each marker, and each row's count of them.
 
+        The count is -1 for a row that has the marker of another model.
+
         Templates strip each part of a message, so the whitespace around a marker goes with it.
         """
         typed = tf.where(strings.typed, strings.values, "")
@@ -142,7 +146,10 @@ class ImageTokens:
             after_image(tf.zeros_like(weights), weights),
             2 * tf.gather(splits, strings.splits),
         )
-        return found, indexing.lengths_of(found.splits // 2 - strings.splits)
+        is_foreign = tf.cast(tf.strings.regex_full_match(typed, _OTHER_MARKERS), tf.int32)
+        foreign = indexing.lengths_of(tf.gather(indexing.splits_of(is_foreign), strings.splits))
+        markers = indexing.lengths_of(found.splits // 2 - strings.splits)
+        return found, tf.where(foreign > 0, -1, markers)
 
     def problems(self, images: ChatImages, markers: tf.Tensor) -> tf.Tensor:
         """For each conversation what is wrong with its images, or an empty string."""
@@ -150,6 +157,8 @@ class ImageTokens:
         faults, owners = tf.gather(self._processor.faults(files), same), images.owners
         places = tf.as_string(tf.range(tf.size(owners)) - tf.gather(images.splits, owners))
         names = tf.where(images.names == "", places, "'" + images.names + "'")
+        is_path = tf.strings.regex_full_match(faults, r"is the text \C*")
+        faults += tf.where(is_path, ", as a reader does for the columns in `image_columns`", "")
         at = indexing.positions(faults != "")
         at = tf.boolean_mask(
             at, tf.gather(owners, at) != indexing.previous(tf.gather(owners, at), -1)
@@ -165,6 +174,7 @@ class ImageTokens:
             found = tf.where(images.counts == 1, found, problem)
         first, second, third = complaints.IMAGE_COUNT.split("{}")
         problem = first + tf.as_string(markers) + second + counts + third
+        problem = tf.where(markers < 0, complaints.OTHER_MARKER, problem)
         return tf.where(markers == images.counts, found, problem)
 
     def placed(self, rows: TokenRows, images: ChatImages) -> TokenRows:

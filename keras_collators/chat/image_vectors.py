@@ -1,6 +1,6 @@
 """A batch's images as tensors, in the order of their markers. `row_images` has the same rules."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,9 +16,13 @@ from keras_collators.tokenizers.text import indexing
 
 
 def attached(
-    messages: MessageVectors, lengths: tf.Tensor, rows: tf.Tensor, column: Any, prepends: bool
+    messages: MessageVectors,
+    lengths: tf.Tensor,
+    rows: tf.Tensor,
+    columns: Sequence[Any],
+    prepends: bool,
 ) -> tuple[MessageVectors, ChatImages]:
-    """`lengths` are the conversations', a pair's rejected ones last. `column` has a batch axis."""
+    """`lengths` are the conversations', a pair's rejected ones last. `columns` have a batch axis."""
     count = tf.size(lengths)
     chat, row = indexing.repeat(tf.range(count), lengths), tf.range(count) % tf.maximum(rows, 1)
     is_thought = tf.strings.regex_full_match(messages.thought, rf"\C*{IMAGE_MARKER}\C*")
@@ -28,14 +32,14 @@ def attached(
         complaints.IMAGE_IN_REASONING,
     )
 
-    given = _from_column(column, rows).take(row)
     coded = tf.strings.split(tf.strings.unsorted_segment_join(messages.images, chat, count))
     files = tf.io.decode_base64(coded.values)
-    inline = ChatImages(files, tf.zeros_like(files), tf.cast(coded.row_splits, tf.int32))
-    agree = (given.counts == 0) | (inline.counts == 0) | (_digests(given) == _digests(inline))
-    _require(agree, row, complaints.IMAGES_TWICE)
-    images = ChatImages.joined([given, inline])
-    images = images.take(tf.range(count) + tf.where(given.counts > 0, 0, count))
+    images = ChatImages(files, tf.zeros_like(files), tf.cast(coded.row_splits, tf.int32))
+    for given in (_from_column(own, rows).take(row) for own in columns if own is not None):
+        agree = (given.counts == 0) | (images.counts == 0) | (_digests(given) == _digests(images))
+        _require(agree, row, complaints.IMAGES_TWICE)
+        chosen = tf.range(count) + tf.where(given.counts > 0, 0, count)
+        images = ChatImages.joined([given, images]).take(chosen)
     _require(_digests(images) == tf.gather(_digests(images), row), row, complaints.IMAGES_OF_PAIR)
     if not prepends:
         return messages, images
@@ -61,7 +65,7 @@ def _from_column(column: Any, rows: tf.Tensor) -> ChatImages:
     if getattr(files, "dtype", None) != tf.string or files.shape.rank not in (1, 2):
         # A column of nothing but gaps may have any type.
         checks.require(
-            ~holds_anything(tf.zeros([0]) if column is None else column),
+            ~holds_anything(column),
             "ChatTokenizer: `images` takes the bytes of files, one or a list for each example. "
             "Leave them undecoded, as the readers of kc.data do.",
         )

@@ -250,7 +250,7 @@ def _with_parts(message: Message, parts: Iterable[Any], from_table: bool) -> Mes
         kind = part.get("type", "text")
         if _is_image_part(part) or ("type" not in part and is_set(part.get(keys.IMAGE))):  # Qwen's
             images.append(row_images.of_part(part))
-            _refuse_unread(part)
+            _refuse_unread(part, "Size all images with the `image_processor`")
             text, shows_image = text + IMAGE_MARKER, True
             continue
         is_flagged = kind in names.TEXT_PARTS and plain(part.get(names.THOUGHT), notes=True) in (
@@ -269,7 +269,7 @@ def _with_parts(message: Message, parts: Iterable[Any], from_table: bool) -> Mes
             raise Refusal(f"has a part with no `text` or `value`: {shown(part)}. {_CONVERT}")
         value = part.pop(next((key for key in held if is_set(part[key])), held[0]))
         weight = _weight(part)[0]
-        _refuse_unread(part)
+        _refuse_unread(part, _CONVERT)
         if weight != 1 and (weight or kind not in names.TEXT_PARTS):
             raise Refusal("weighs one of its parts. Weigh the message, or turn a text off with 0")
         if kind in names.TEXT_PARTS:
@@ -284,10 +284,10 @@ def _with_parts(message: Message, parts: Iterable[Any], from_table: bool) -> Mes
     return found._replace(images=tuple(images)) if shows_image else found
 
 
-def _refuse_unread(part: Mapping[str, Any]) -> None:
+def _refuse_unread(part: Mapping[str, Any], advice: str) -> None:
     for key, item in part.items():
         if key not in names.PLAIN_PART_FIELDS and is_set(item):
-            raise Refusal(f"has a part with `{key}`, which is not read. {_CONVERT}, or remove it")
+            raise Refusal(f"has a part with `{key}`, which is not read. {advice}, or remove it")
 
 
 def _weight(fields: dict[str, Any]) -> tuple[float, bool, bool]:

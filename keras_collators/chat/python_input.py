@@ -17,7 +17,7 @@ from keras_collators.chat.row_layouts import RowReader
 from keras_collators.chat.spellings import Spellings
 from keras_collators.features import conversion
 from keras_collators.features.conversion import Feature
-from keras_collators.keys import IMAGES, LABEL
+from keras_collators.keys import LABEL
 
 _TEXTS = ("content", *names.PART_TEXTS)
 
@@ -158,7 +158,7 @@ def _is_tensor(column: Any) -> bool:
 
 
 def _cells(column: Any, name: str, spellings: Spellings) -> Any:
-    if IMAGES not in spellings.of_row({name: True}):
+    if not spellings.is_image_column(name):
         return _unzipped(_listed(column), name, spellings)
     # An array of pixels is one image, and the bytes of a file are no text.
     if isinstance(column, Mapping):

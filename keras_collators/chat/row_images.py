@@ -4,6 +4,7 @@
 """
 
 import base64
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from keras_collators.media.image_values import BYTES, PATH
 
 def of_part(part: dict[str, Any]) -> Image | int | None:
     """Takes an image out of a part. Without one, the part may give its place in the column."""
-    given = [part.pop(key) for key in PART_IMAGES if key in part]
+    given = [part.pop(key) for key in (*PART_IMAGES, "value") if key in part]
     # OpenAI's `image_url` is an object.
     given = [each.get("url", each) if isinstance(each, Mapping) else each for each in given]
     if images := [_image(each) for each in given if not _is_blank(each)]:
@@ -31,15 +32,21 @@ def of_part(part: dict[str, Any]) -> Image | int | None:
 
 
 def attached(
-    conversations: Sequence[list[Message]], column: Any, prepends: bool
+    conversations: Sequence[list[Message]], columns: Sequence[Any], prepends: bool
 ) -> list[list[Message]]:
     """The conversations, whose messages then hold one `Image` for each of their markers."""
-    given = column if _is_many(column) else [column]
+    held = [[*itertools.filterfalse(_is_blank, own if _is_many(own) else [own])] for own in columns]
     try:
-        images = [_image(each) for each in given if not _is_blank(each)]
+        images, others = ([*map(_image, own)] for own in held)
     except Refusal as refusal:
         raise Refusal(f"`images` {refusal}") from None
-    sides = [_filled(messages, images, prepends) for messages in conversations]
+    if images and others and [i.content for i in images] != [i.content for i in others]:
+        raise Refusal(complaints.IMAGES_TWICE)
+    if len(conversations) == 2 and any(
+        IMAGE_MARKER in (own[-1].text or "") for own in conversations
+    ):
+        raise Refusal(complaints.IMAGES_OF_PAIR)
+    sides = [_filled(messages, images or others, prepends) for messages in conversations]
     if len({tuple(i.content for m in messages for i in m.images) for messages in sides}) > 1:
         raise Refusal(complaints.IMAGES_OF_PAIR)
     return sides

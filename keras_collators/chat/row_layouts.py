@@ -16,7 +16,7 @@ from keras_collators.chat.chat_arguments import ChatSettings
 from keras_collators.chat.conversation import ChatRow, Message, Refusal, name_of
 from keras_collators.chat.message_formats import Parsed, is_set, shown
 from keras_collators.chat.spellings import Spellings
-from keras_collators.keys import IMAGES, LABEL, LOSS_WEIGHTS
+from keras_collators.keys import LABEL, LOSS_WEIGHTS
 
 _OPENERS = ("system", "developer")
 _SPEAKERS = ("user", "assistant", *_OPENERS)
@@ -57,8 +57,10 @@ class RowReader:
         if not self._spellings.reads_images and any(m.images for own in conversations for m in own):
             raise Refusal(f"it has an image part, {names.NO_PROCESSOR}")
         if self._spellings.reads_images:
-            column, prepends = self._row.get(IMAGES), self._settings.prepend_images
-            conversations = row_images.attached(conversations, column, prepends)
+            columns = [self._row.get(name) for name in names.IMAGE_COLUMNS]
+            conversations = row_images.attached(
+                conversations, columns, self._settings.prepend_images
+            )
         return ChatRow(
             tuple(map(_in_call_order, conversations)),
             self._variables(),

@@ -58,6 +58,7 @@ TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_PARTS = ("reasoning", "thinking")
 # The text of a part is under one of these.
 PART_TEXTS = ("text", "value", "thinking")
+IMAGE_COLUMNS = (IMAGES, IMAGE)
 IMAGE_PARTS = (IMAGE, "image_url", "input_image")
 # The image of a part is under one of these, unless it is in the row's column.
 PART_IMAGES = (IMAGE, "image_url", "url", "path")
@@ -101,6 +102,10 @@ _UNREAD_COLUMN = re.compile(
     rf"(.*_)?({_MEDIA}|{_TRAINING})s?(_.*)?|.*_tools"
     rf"|(chosen|rejected)_(.*_)?({_FAMILIES}|call|content|text|part|turn)s?"
 )
+# For a layer that reads images, so is one that may hold them, or ms-swift's boxes in them.
+_PICTURE_COLUMN = re.compile(
+    "(.*_)?(img|pic|picture|photo|screenshot|frame|jpe?g|png)s?(_.*)?|file_?name|objects|b?box(es)?"
+)
 _SAID_COLUMN = re.compile(rf"(.*_)?(({_FAMILIES})s?){{1,3}}(_.*)?")
 # A note about the data is told by its last word, which says what a thing is, as in `prompt_id`.
 _NOTE = re.compile(
@@ -143,12 +148,11 @@ class Spellings:
         reads_images: bool,
     ) -> None:
         self.columns, self.kept, self.reads_images = dict(columns), kept, reads_images
-        self._aliases = _COLUMN_ALIASES | ({IMAGE: IMAGES} if reads_images else {})
         self._quoted = set(re.findall(r"""(?<=['"])\w+(?=['"])""", template))
         self.read_fields = _fields_read_by(template)
         own_variables = {*variables} - _NOTICED - {*FIELDS}
         self.variables = sorted(n for n in own_variables if not _SYSTEM_PROMPT.fullmatch(n))
-        self._noticed = _NOTICED.union(self.variables, [IMAGES] * reads_images)
+        self._noticed = _NOTICED.union(self.variables, IMAGE_COLUMNS * reads_images)
         self.roles = {role: role for role in (*ROLES, *CALL_ROLES)} | {
             alias: alias if alias in self._quoted and role not in self._quoted else role
             for alias, role in _ROLE_ALIASES.items()
@@ -169,7 +173,7 @@ class Spellings:
         """The columns that bear on the result, by our names."""
         return {
             name: _unwrapped(value, _WRAPPERS[name]) if name in _WRAPPERS else value
-            for name, value in self._renamed(row, self._aliases, self._noticed).items()
+            for name, value in self._renamed(row, _COLUMN_ALIASES, self._noticed).items()
             if name in self._noticed or self.is_said_column(name) or self.is_unread_column(name)
         }
 
@@ -191,6 +195,9 @@ class Spellings:
         """Bedrock, Anthropic and Gemini give a system prompt as parts, with no role."""
         return "text" in given and "role" not in self.of_message(given)
 
+    def is_image_column(self, name: str) -> bool:
+        return not self.of_row({name: True}).keys().isdisjoint(IMAGE_COLUMNS)
+
     def is_said_column(self, name: str) -> bool:
         """Whether its name speaks of a part of a conversation, so that its texts must be there."""
         if name in self._noticed:
@@ -200,6 +207,8 @@ class Spellings:
     def is_unread_column(self, name: str) -> bool:
         if name in self.kept or name in self._noticed:
             return False
+        if self.reads_images and _is_named(_PICTURE_COLUMN, name):
+            return True
         return _snake(name) in FIELDS or name in self.columns or _is_named(_UNREAD_COLUMN, name)
 
     def is_unread_field(self, name: str) -> bool:
@@ -264,8 +273,13 @@ def _unwrapped(column: Any, key: str) -> Any:
 
 def unread(name: str, others: Iterable[str]) -> str:
     """The error for a column or a field that is unread. The way out also covers the `others`."""
-    if IMAGE in name.lower():
-        cause = f"{NO_PROCESSOR}, and then also the column `images`"
+    if name in ("objects", "bbox", "bboxes", "box", "boxes"):
+        cause = "which this layer doesn't write into the text"
+    elif IMAGE in name.lower() or _is_named(_PICTURE_COLUMN, name):
+        cause = (
+            "and this layer reads images only if it has an `image_processor`, and only from the "
+            "row's `images` or a message's parts"
+        )
     elif re.search(_MEDIA, name.lower()):
         cause = "and this layer reads only text and images"
     else:

@@ -58,6 +58,10 @@ class ImageSpans:
         """For each index and the end, the first placeholder from there on, or else the end."""
         return _next(tf.concat([self.flags, [True]], 0))
 
+    def preceding(self) -> tf.Tensor:
+        """For each index and the end, the last placeholder up to there, or else -1."""
+        return rows.latest(tf.pad(self.flags, [[0, 1]]))
+
     def kept(self, starts: tf.Tensor, ends: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """These ranges without the images that they hold only in part."""
         before, after = self.cuts()

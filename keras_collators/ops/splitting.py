@@ -108,7 +108,9 @@ def _overlapping(
 
 
 class _AroundImages:
-    """Moves cuts off the images, and keeps each image in one part with the target that follows it.
+    """Moves cuts off the images, and trains each target in a part that has the latest images.
+
+    Those are the last before it, and the others of the same question.
 
     target  0 1 0 0 0 0 0 1    capacity 6, context 1
     image       [ i i ]
@@ -119,7 +121,7 @@ class _AroundImages:
     def __init__(self, prompts: Prompts, images: ImageSpans, capacity: int) -> None:
         self._prompts, self._capacity = prompts, capacity
         self._before, self._after = images.cuts()
-        self._following = images.following()
+        self._following, self._preceding = images.following(), images.preceding()
 
     def cut(self, reach: tf.Tensor, first_new: tf.Tensor) -> tf.Tensor:
         """Where `longest_question` doesn't fit, this still makes progress, for XLA's sake."""
@@ -128,7 +130,9 @@ class _AroundImages:
 
     def resume(self, start: tf.Tensor, repeated: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         prompts, first = self._prompts, start + repeated
-        since = tf.maximum(prompts.after_last_target(first), prompts.starts)
+        latest = tf.gather(self._preceding, first)
+        latest = tf.where(latest >= prompts.starts, latest, first)
+        since = tf.maximum(prompts.after_last_target(latest), prompts.starts)
         own = tf.gather(self._before, tf.minimum(tf.gather(self._following, since), first))
         end = tf.gather(self._after, tf.minimum(first + 1, prompts.ends))
         earliest = tf.gather(self._after, tf.maximum(end - self._capacity, 0))
@@ -138,19 +142,20 @@ class _AroundImages:
 
 
 def longest_question(prompts: Prompts, images: ImageSpans) -> tf.Tensor:
-    """The most tokens from the start of an image to the first target after it, both included."""
+    """The most tokens from the start of an image to the last target for which it is a latest one."""
     index = tf.range(rows.size(images.opens, 0))
     before, after = images.cuts()
     document, _ = rows.locate(tf.concat([[0], prompts.ends], 0), rows.size(index, 0))
     end, target = tf.gather(tf.pad(prompts.ends, [[0, 1]]), document), prompts.next_target(index)
-    lengths = tf.gather(after, tf.minimum(target + 1, end)) - before[:-1]
+    last = prompts.after_last_target(tf.minimum(tf.gather(images.following(), target), end))
+    lengths = tf.gather(after, last) - before[:-1]
     return rows.largest(tf.where(images.opens & (target < end), lengths, 0))
 
 
 def question_too_long(owner: str, capacity: int) -> str:
     """The error for a `longest_question` that doesn't fit, with a hole for its length."""
     return (
-        f"{owner} has max_length={capacity}, and an image with the text up to its answer has {{}} "
-        "tokens. No split keeps them together, so the answer would be trained without its image. "
-        'Raise it, or pass overlong="drop".'
+        f"{owner} has max_length={capacity}, and an image with the replies to it has {{}} "
+        "tokens. No split keeps them together, so an answer would be trained without its image. "
+        'Raise it, or set `overlong` to "truncate" or "drop".'
     )

@@ -90,6 +90,11 @@ class ImageLayout(NamedTuple):
 
 
 def _require_one_width(places: tf.Tensor) -> None:
+    if places.shape[1] is None:
+        raise ValueError(
+            "FitFormat: in a graph, KerasHub's Gemma 4 needs a fixed number of images in a row. "
+            "Give the collator `max_images`, or fit kc.PackedCausalLM(model)."
+        )
     widths = tf.reduce_max(places[..., 0], axis=2)
     require(
         tf.reduce_all((widths < 0) | (widths == tf.reduce_max(widths))),

@@ -100,6 +100,9 @@ SPELLINGS = {
         with_parts(row, lambda at, _: {"type": "image", "index": at, "text": None})
     ),
     "openai": inline("image_url", lambda file: {"url": url(file), "detail": "low"}),
+    "one or several": lambda row: (
+        with_paths(row) if row != ROWS[0] else {"messages": row["messages"], "image": url(WIDE)}
+    ),
     "qwen": inline("image", lambda file: f"{hash(file)}.png"),
 }
 
@@ -162,6 +165,7 @@ def tensors(row):
         ({"images": []}, "it shows 1 images, .* and gives 0"),
         ({"images": [WIDE, TALL]}, "it shows 1 images, .* and gives 2"),
         ({"messages": said("What", "A")}, "it shows 0 images.*prepend_images=True"),
+        ({"messages": said("<img>a.png</img>", "A"), "images": []}, "as another model does"),
         ({"images": [WIDE[:60]]}, "its image 0 is a PNG file that is truncated"),
         (
             {"images": ["https://example.com/a.png"]},
@@ -175,9 +179,19 @@ def test_bad_images_are_errors_on_both_routes(change, message):
             chat("gemma3")(given)
 
 
+def test_images_under_another_name_are_not_lost(tmp_path):
+    for name in ("picture", "img_path", "file_name", "objects"):
+        with pytest.raises(ValueError, match=f"has `{name}`"):
+            chat("gemma3")(ROWS[1] | {name: "a.png"})
+    with pytest.raises(ValueError, match="no row has an image"):
+        kc.data.prepare([ROWS[1] | {"scan": "a.png"}], chat("gemma3"), folder=tmp_path)
+    part = {"type": "image_url", "value": url(WIDE)}
+    assert lists(chat("gemma3").render(said([part], "A")))["images"] == [WIDE]
+
+
 def test_without_a_processor_an_image_is_an_error():
     for row in (ROWS[0], inline("image")(ROWS[0])):
-        with pytest.raises(ValueError, match="unless it has an `image_processor`"):
+        with pytest.raises(ValueError, match="it has an `image_processor`"):
             layer_for(None)(row)
 
 

@@ -10,7 +10,7 @@ from keras_collators.keys import IMAGE, IMAGES
 
 IMAGE_COLUMNS = (IMAGE, IMAGES)
 # Where a part may give its image. Under `image_url`, OpenAI has an object with the `url`.
-PART_KEYS = (IMAGE, "path", "url", "image_url")
+PART_KEYS = (IMAGE, "path", "url", "image_url", "value")
 _PART_TYPES = ("image", "image_url", "input_image")
 _MARKER = "<image>"
 _SUBTYPES = re.compile(rb"(?P<jpeg>\xff\xd8)|(?P<png>\x89PNG)|(?P<gif>GIF8)|(?P<webp>RIFF)")

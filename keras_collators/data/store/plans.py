@@ -104,16 +104,20 @@ class StoredImages:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Moves each part's start off an image, and before those of its first target's question."""
         first = starts + contexts
-        since = np.maximum(self._targets.after_last_target(first), begins)
+        latest = self._starts[self._starts.searchsorted(first) - 1]
+        latest = np.where((begins <= latest) & (latest < first), latest, first)
+        since = np.maximum(self._targets.after_last_target(latest), begins)
         wanted = np.minimum(self.after(starts), self._starts[self._starts.searchsorted(since)])
         moved = np.clip(wanted, self.after(first + 1 - self._capacity), first)
         moved = np.where(contexts > 0, moved, starts)
         return moved, first - moved
 
     def longest_question(self, begins: np.ndarray, ends: np.ndarray) -> int:
-        """In these documents, the most tokens from an image to the first target after it."""
+        """In these documents, the most tokens from an image to the last target that needs it."""
         counts = self.count(begins, ends)
         firsts = self._starts.searchsorted(begins) - (np.cumsum(counts) - counts)
         starts = self._starts[np.repeat(firsts, counts) + np.arange(counts.sum())]
-        targets = self._targets.next_target(starts)
-        return int((targets + 1 - starts)[targets < np.repeat(ends, counts)].max(initial=0))
+        targets, ends = self._targets.next_target(starts), np.repeat(ends, counts)
+        later = self._starts.take(self._starts.searchsorted(targets), mode="clip")
+        lasts = self._targets.after_last_target(np.minimum(later, ends))
+        return int((lasts - starts)[targets < ends].max(initial=0))

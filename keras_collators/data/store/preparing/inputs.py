@@ -186,6 +186,8 @@ def open_inputs(
     if hugging_face and isinstance(source, hugging_face.Dataset):
         return [TableInput(source, encoder)]
     if hugging_face and isinstance(source, hugging_face.IterableDataset):
+        if reads_images(encoder) and source.features:  # So that an image stays its own file.
+            source = source.decode(False)
         return [RowsInput(map(raw_arrow.without_nulls, source), encoder)]
     if hasattr(source, "__arrow_c_stream__"):
         try:

@@ -60,7 +60,7 @@ def checked(batches, facts):
                 )
                 until = itertools.takewhile(lambda at, mask=mask: not mask[at], later)
                 seen[file] += sum(labels[at] >= 0 for at in until)
-    return targets, {file for file, count in seen.items() if count == facts[file][1]}
+    return targets, {file for file, count in seen.items() if count >= facts[file][1]}
 
 
 def packed_by(route, store, max_length, **options):

@@ -22,7 +22,7 @@ def attached(
     columns: Sequence[Any],
     prepends: bool,
 ) -> tuple[MessageVectors, ChatImages]:
-    """`lengths` are the conversations', a pair's rejected ones last. `columns` have a batch axis."""
+    """`lengths` are the conversations', a pair's rejected ones last. Columns are batched."""
     count = tf.size(lengths)
     chat, row = indexing.repeat(tf.range(count), lengths), tf.range(count) % tf.maximum(rows, 1)
     is_thought = tf.strings.regex_full_match(messages.thought, rf"\C*{IMAGE_MARKER}\C*")

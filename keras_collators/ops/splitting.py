@@ -142,7 +142,7 @@ class _AroundImages:
 
 
 def longest_question(prompts: Prompts, images: ImageSpans) -> tf.Tensor:
-    """The most tokens from the start of an image to the last target for which it is a latest one."""
+    """The most tokens from the start of an image to the last target before a later image."""
     index = tf.range(rows.size(images.opens, 0))
     before, after = images.cuts()
     document, _ = rows.locate(tf.concat([[0], prompts.ends], 0), rows.size(index, 0))

@@ -54,9 +54,9 @@ class Joining:
             own[keys.IMAGES].values.size for own, _ in self._chunks()
         ):
             raise ValueError(
-                "prepare: the ChatTokenizer has an `image_processor`, and no row has an image. Name "
-                'the column that holds them, as in columns={"scan": "images"}. For text alone, give '
-                "the layer no processor."
+                "prepare: the ChatTokenizer has an `image_processor`, and no row has an image. "
+                'Name the column that holds them, as in columns={"scan": "images"}. For text '
+                "alone, give the layer no processor."
             )
 
     def write(self, folder: Path, facts: Mapping[str, Any]) -> None:

@@ -62,7 +62,7 @@ class ImageLayout(NamedTuple):
     def for_gemma(self, batch: Collated) -> Features:
         """`vision_indices` has the column of each token of each slot, or 0, which means none."""
         flags, pixels = batch.dense(VISION_MASK) != 0, batch.dense(PIXEL_VALUES)
-        slots, size = rows.size(pixels, 1), self.image_seq_length
+        slots, size = rows.size(pixels, 1), self.image_seq_length or 0
         wanted = size
         if self.pooling_kernel_size:
             area, places = self.pooling_kernel_size**2, batch.dense(PIXEL_POSITION_IDS)
@@ -90,6 +90,11 @@ class ImageLayout(NamedTuple):
 
 
 def _require_one_width(places: tf.Tensor) -> None:
+    if places.shape[1] is None:
+        raise ValueError(
+            "FitFormat: in a graph, KerasHub's Gemma 4 needs a fixed number of images in a row. "
+            "Give the collator `max_images`, or fit kc.PackedCausalLM(model)."
+        )
     widths = tf.reduce_max(places[..., 0], axis=2)
     require(
         tf.reduce_all((widths < 0) | (widths == tf.reduce_max(widths))),

@@ -17,6 +17,7 @@ from keras_collators.tokenizers.patterns import (
     lowering,
     parser,
     tree,
+    whole_matches,
 )
 from keras_collators.tokenizers.patterns.char_sets import ANYTHING, EDGE
 from keras_collators.tokenizers.patterns.tree import Char, Node
@@ -28,6 +29,16 @@ from keras_collators.tokenizers.text.stream import FENCE
 MAX_PATTERN_LENGTH = 8192
 _MAX_SYMBOLS = 128
 _MAX_CONTEXTS = 64
+_ENDS_PIECE, _DOUBT = _MAX_SYMBOLS, 2 * _MAX_SYMBOLS
+
+
+class _Pieces(NamedTuple):
+    """A text, cut where no match can go on. A piece that is in no doubt is one match."""
+
+    symbols: tf.Tensor
+    is_last: tf.Tensor  # for each character, whether its piece ends with it
+    splits: tf.Tensor
+    doubted: tf.Tensor  # the numbers of the pieces that must be searched
 
 
 class Pattern:
@@ -53,34 +64,65 @@ class Pattern:
     def _compile(self, node: Node) -> None:
         atoms = list(dict.fromkeys(_atoms(node)))
         self._classes, examples = _classify({s for a in atoms for s in vars(a).values()})
-        self._looks_behind = any(atom.before != ANYTHING for atom in atoms)
         symbols, accepted = _name_symbols(atoms, examples)
         self._edge = int(np.argmax(examples))
         symbols_of = dict(zip(atoms, accepted, strict=True))
-        linearity.check(node, symbols_of, _successors(symbols))
+        successors = _successors(symbols)
+        linearity.check(node, symbols_of, successors)
         self._regex = _spell(node, symbols_of)
         apart = _boundaries(node, examples)
-        apart[:, self._edge] = True
-        # By the class before, own class and class after: the symbol, and whether a piece ends.
-        self._codes = (symbols + _MAX_SYMBOLS * apart).astype(np.uint8)
+        apart[:, self._edge] = apart[self._edge] = True
+        matcher = linearity.Matcher(node, symbols_of, successors)
+        doubts = whole_matches.doubts(matcher, symbols, apart)
+        # By the class before, own class and class after: the symbol, whether a piece ends, and
+        # whether it may be other than one match.
+        self._codes = (symbols + _ENDS_PIECE * apart + _DOUBT * doubts).astype(np.uint16)
 
     def find(self, chars: tf.Tensor, part_starts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Where the matches start and end. Each part is searched as a text of its own."""
         if self.string and len(self.string) == 1:
             starts = indexing.positions(chars == ord(self.string))
             return starts, starts + 1
-        edge, count = self._edge, self._codes.shape[1]
-        keys = classes = tf.where(chars >= EDGE, edge, texts.look_up(self._classes, chars))
-        if self._looks_behind:
-            keys += count * tf.where(part_starts, edge, indexing.previous(classes, edge))
-        keys = keys * count + indexing.following(tf.where(part_starts, edge, classes), edge)
-        codes = take(self._codes.reshape(-1), keys)
-        splits = tf.concat([[0], indexing.positions(codes >= _MAX_SYMBOLS) + 1], 0)
-        return self._search(tf.bitwise.bitwise_and(codes, _MAX_SYMBOLS - 1), splits)
+        pieces = self._cut(chars, part_starts)
+        starts, ends, counts = self._search(pieces)
+        splice = indexing.Splice(pieces.doubted, tf.ones_like(counts), counts)
+        return splice(pieces.splits[:-1], starts), splice(pieces.splits[1:], ends)
 
-    def _search(self, symbols: tf.Tensor, splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """A match costs RE2 140 ns, so it only sees the distinct pieces, which are few."""
-        distinct, which = tf.unique(texts.pack(symbols, splits))
+    def edges(self, chars: tf.Tensor, part_starts: tf.Tensor) -> tf.Tensor:
+        """Flags where a part or a match starts or a match ends. It is cheaper than `find`."""
+        if self.string and len(self.string) == 1:
+            found = chars == ord(self.string)
+            return part_starts | found | indexing.previous(found, False)
+        pieces = self._cut(chars, part_starts)
+        matches = tf.concat(self._search(pieces)[:2], 0)
+        doubts = take(pieces.splits, tf.concat([pieces.doubted, pieces.doubted + 1], 0))
+        # A cut has two votes. It loses one for a doubted piece on either side, and a match that
+        # starts or ends at a place gives it one.
+        changes = tf.concat([tf.ones_like(matches, tf.int8), -tf.ones_like(doubts, tf.int8)], 0)
+        votes = indexing.scatter(tf.concat([matches, doubts], 0), changes, tf.size(chars) + 1)
+        cuts = tf.cast(indexing.previous(pieces.is_last, True), tf.int8)
+        return part_starts | (votes[:-1] + cuts + cuts > 0)
+
+    def _cut(self, chars: tf.Tensor, part_starts: tf.Tensor) -> _Pieces:
+        edge, count = self._edge, len(self._codes)
+        classes = tf.where(chars >= EDGE, edge, texts.look_up(self._classes, chars))
+        before = tf.where(part_starts, edge, indexing.previous(classes, edge))
+        after = indexing.following(tf.where(part_starts, edge, classes), edge)
+        codes = take(self._codes.reshape(-1), (before * count + classes) * count + after)
+        low_bits = tf.cast(codes, tf.uint8)
+        is_last = low_bits >= _ENDS_PIECE
+        splits = indexing.positions(tf.concat([[True], is_last], 0))
+        doubted = tf.unique(indexing.search(splits, indexing.positions(codes >= _DOUBT), "right")).y
+        symbols = tf.bitwise.bitwise_and(low_bits, _MAX_SYMBOLS - 1)
+        return _Pieces(symbols, is_last, splits, doubted - 1)
+
+    def _search(self, pieces: _Pieces) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Where the matches in the doubted pieces start and end, and how many each has.
+
+        A match costs RE2 140 ns, so it only sees the distinct pieces, which are few.
+        """
+        starts, stops = (take(pieces.splits, pieces.doubted + end) for end in (0, 1))
+        distinct, which = tf.unique(texts.pack(pieces.symbols, starts, stops))
         fenced = tf.strings.regex_replace(distinct, self._regex, FENCE + rb"\0" + FENCE)
         fenced, bounds = texts.unpack(fenced, tf.uint8)
         fences = indexing.positions(fenced == ord(FENCE))
@@ -90,8 +132,8 @@ class Pattern:
         matches = tf.reshape(fences - tf.range(tf.size(fences)) - origins, [-1, 2])
         counts = take(indexing.lengths_of(firsts) // 2, which)
         index, _ = indexing.ranges(take(firsts // 2, which), counts)
-        offsets = indexing.repeat(splits[:-1], counts)
-        return take(matches[:, 0], index) + offsets, take(matches[:, 1], index) + offsets
+        offsets = indexing.repeat(starts, counts)
+        return take(matches[:, 0], index) + offsets, take(matches[:, 1], index) + offsets, counts
 
 
 def _atoms(node: Node) -> Iterator[Char]:

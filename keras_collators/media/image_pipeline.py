@@ -139,7 +139,8 @@ class ImagePipeline:
 
 
 def _along_row(channels: np.ndarray, row: int) -> np.ndarray:
-    return np.float32(channels[0] if np.ptp(channels) == 0 else np.tile(channels, row // 3))
+    factors = channels[0] if np.ptp(channels) == 0 else np.tile(channels, row // 3)
+    return np.asarray(factors, np.float32)
 
 
 def _for_each(

@@ -1,6 +1,7 @@
 """Each collator through `kc.data.collate`, from ragged batches in memory."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -271,14 +272,24 @@ def span_corruption(bench: Bench) -> dict[str, Any]:
     return denoiser(bench, kc.SpanCorruptionCollator, sentinel_start_id=bench.spec.vocab_size - 1)
 
 
-def preference(bench: Bench) -> dict[str, Any]:
+def preference(bench: Bench, **options: Any) -> dict[str, Any]:
     half = bench.shape.width // 2
     work = bench.workload(
         lambda a, b: {"prompt_ids": a[:half], "chosen_ids": b[:half], "rejected_ids": b[-half:]},
         cost=2,
     )
     floor = graph_peers.floor(bench.shape, *["chosen_ids", "rejected_ids"] * 3, masks=2)
-    return without_peer(work, bench.layer(kc.PreferenceCollator), floor, 1.5)
+    return without_peer(work, bench.layer(kc.PreferenceCollator, **options), floor, 1.5)
+
+
+def unpaired_preference(bench: Bench) -> dict[str, Any]:
+    half = bench.shape.width // 2
+    work = bench.workload(
+        lambda a, b: {"prompt_ids": a[:half], "completion_ids": b[:half], "label": len(a) % 2},
+        cost=2,
+    )
+    floor = graph_peers.floor(bench.shape, *["prompt_ids", "completion_ids"] * 4, masks=2)
+    return without_peer(work, bench.layer(kc.UnpairedPreferenceCollator), floor)
 
 
 def strip_tokens(bench: Bench) -> dict[str, Any] | None:
@@ -305,6 +316,8 @@ BUILDERS = {
     "Sentence order": (sentence_order, Shape()),
     "Span corruption": (span_corruption, Shape()),
     "Preference": (preference, Shape()),
+    "Shared prompt": (functools.partial(preference, share_prompt=True), Shape()),
+    "Unpaired preference": (unpaired_preference, Shape()),
     "Strip tokens": (strip_tokens, Shape(padding="longest")),
 }
 

@@ -17,6 +17,9 @@ WORDS = [[-1, *(place // 2 for place in range(len(row) - 2)), -1] for row in IDS
 FLAGS = [[int(place > 1) for place in range(len(row))] for row in IDS]
 OFFSETS = [[[2 * word, 2 * word + 1] if word >= 0 else [0, 0] for word in row] for row in WORDS]
 TEXT = {"input_ids": IDS}
+SEEN = [[int(place in (2, 3, 12, 13)) * (len(row) > 4) for place in range(len(row))] for row in IDS]
+SLOTS = {"max_images": 2, "features": {"pixel_values": "media"}}
+PICTURED = {**TEXT, "vision_mask": SEEN, "pixel_values": [[7], [], [8, 9], []]}
 STATIC = {"padding": "max_length", "max_length": 16}
 LEFT = {**STATIC, "padding_side": "left", "truncation_side": "left", "return_position_ids": True}
 MASKING = {**STATIC, "seed": 0, "mlm_probability": 0.5, "random_replace_prob": 0.2}
@@ -143,5 +146,7 @@ TABLE = {
     "best_fit": Row(
         kc.PackingCollator, {"max_length": 16, "num_rows": 4}, {**TEXT, "completion_mask": FLAGS}
     ),
+    "images": Row(kc.CausalLMCollator, {**STATIC, **SLOTS}, PICTURED),
+    "packed_images": Row(kc.PackingCollator, {"max_length": 16, "num_rows": 4, **SLOTS}, PICTURED),
     "wrap": Row(kc.PackingCollator, {"max_length": 8, "num_rows": 5, "strategy": "wrap"}, TEXT),
 }

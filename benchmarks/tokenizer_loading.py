@@ -49,6 +49,8 @@ def ours(folder: str, in_pipeline: bool = False) -> Load:
 def auto_tokenizer(folder: str) -> Load:
     from transformers import AutoTokenizer
 
+    # Beside a config.json its first load imports the model's code, which must not count.
+    AutoTokenizer.from_pretrained(folder)
     start = time.process_time()
     tokenizer = AutoTokenizer.from_pretrained(folder)
     loaded = time.process_time() - start

@@ -27,7 +27,7 @@ def check(
 ) -> None:
     if not _is_unbounded(node):
         return
-    matcher = Matcher(node, symbols_of, successors)
+    matcher = Automaton(node, symbols_of, successors)
     start: Situation = (matcher.start, frozenset(), (), matcher.alphabet)
     edges: dict[Situation, set[Situation]] = {}
     joins, pending = set(), [start]
@@ -55,7 +55,7 @@ def _is_unbounded(node: Node) -> bool:
     return endless or any(map(_is_unbounded, tree.children(node)))
 
 
-class Matcher:
+class Automaton:
     """From `start` it searches a text, and from `anchored` it only tries the text's beginning."""
 
     def __init__(

@@ -72,7 +72,7 @@ class Pattern:
         self._regex = _spell(node, symbols_of)
         apart = _boundaries(node, examples)
         apart[:, self._edge] = apart[self._edge] = True
-        matcher = linearity.Matcher(node, symbols_of, successors)
+        matcher = linearity.Automaton(node, symbols_of, successors)
         doubts = whole_matches.doubts(matcher, symbols, apart)
         # By the class before, own class and class after: the symbol, whether a piece ends, and
         # whether it may be other than one match.

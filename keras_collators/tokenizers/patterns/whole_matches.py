@@ -11,7 +11,7 @@ from keras_collators.tokenizers.patterns.tree import Unsupported
 _MAX_CLASSES = 40  # The work grows with the fourth power of their number.
 
 
-def doubts(matcher: linearity.Matcher, symbols: np.ndarray, apart: np.ndarray) -> np.ndarray:
+def doubts(matcher: linearity.Automaton, symbols: np.ndarray, apart: np.ndarray) -> np.ndarray:
     r"""By the class before, own class and class after: whether the piece must be searched.
 
     `symbols` has the same axes, and `apart` says between which two classes a piece ends. A piece is
@@ -37,7 +37,7 @@ def doubts(matcher: linearity.Matcher, symbols: np.ndarray, apart: np.ndarray) -
     return np.where(apart, ~matches[states], strays)
 
 
-def _first_moves(matcher: linearity.Matcher) -> tuple[np.ndarray, np.ndarray]:
+def _first_moves(matcher: linearity.Automaton) -> tuple[np.ndarray, np.ndarray]:
     """Where each symbol leads from the states up to two symbols in, and which states are a match.
 
     States are numbered as they are met, so the start is 0.

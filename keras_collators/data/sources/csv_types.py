@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keras_collators.keys import ANSWER_TEXT, LABEL, LABELS, LOSS_WEIGHTS, MARGIN, REF_CHOSEN_LOGPS, REF_REJECTED_LOGPS, REF_LOGPS, REF_KL_LOGPS
+from keras_collators.keys import (
+    ANSWER_TEXT,
+    LABEL,
+    LABELS,
+    LOSS_WEIGHTS,
+    MARGIN,
+    REF_CHOSEN_LOGPS,
+    REF_KL_LOGPS,
+    REF_LOGPS,
+    REF_REJECTED_LOGPS,
+)
 
 if TYPE_CHECKING:
     from keras_collators.data.sources.csv_files import CsvFile

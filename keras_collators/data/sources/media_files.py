@@ -156,7 +156,8 @@ class MediaFolder:
         return ValueError(
             f"there is no file '{_short(path)}' in '{self._home[1]}'. If the paths start in "
             "another folder, give it as media_root=."
-            + " If it is base64, put 'data:;base64,' ahead of it." * (len(path) > 80 and "." not in path)
+            + " If it is base64, put 'data:;base64,' ahead of it."
+            * (len(path) > 80 and "." not in path)
         )
 
 

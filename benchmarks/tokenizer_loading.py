@@ -11,6 +11,7 @@ import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 MODELS = [
@@ -47,10 +48,11 @@ def ours(folder: str, in_pipeline: bool = False) -> Load:
 
 
 def auto_tokenizer(folder: str) -> Load:
-    from transformers import AutoTokenizer
+    from transformers import AutoConfig, AutoTokenizer
 
-    # Beside a config.json its first load imports the model's code, which must not count.
-    AutoTokenizer.from_pretrained(folder)
+    # Reading a config.json imports the model's code, which must not count.
+    if Path(folder, "config.json").is_file():
+        AutoConfig.from_pretrained(folder)
     start = time.process_time()
     tokenizer = AutoTokenizer.from_pretrained(folder)
     loaded = time.process_time() - start

@@ -140,3 +140,13 @@ def test_show_draws_each_image_once(monkeypatch):
     for each in (batch, pictured.processor("gemma4")(batch)):
         kc.show(each)
     assert [view._repr_html_().count('<img src="data:image/png') for view in shown] == [4, 4]
+
+
+def test_a_reply_whose_image_is_cut_off_is_not_trained():
+    options = {"max_length": 14, "truncation_side": "left"}
+    for layer, rows in (
+        (kc.CausalLMCollator(TOKENIZER("gemma4"), **options), pictured.ROWS[:1]),
+        (kc.PreferenceCollator(TOKENIZER("gemma4"), **options), pictured.PAIRS),
+    ):
+        batch = layer(chat("gemma4").render(rows))
+        assert (np.max(batch["vision_mask"]), np.max(batch["labels"])) == (0, -100)

@@ -129,6 +129,11 @@ def check_columns(columns: Any) -> dict[str, str | None]:
                 f'as in {{"question": "prompt"}}, and not {name!r} to {meant!r}. Those are '
                 f"{', '.join(known)}."
             )
+    if list(columns.values()).count(IMAGES) > 1:
+        raise ValueError(
+            "ChatTokenizer: `columns` maps several columns to `images`. Join them into one list, "
+            "in the order of their markers."
+        )
     return columns
 
 

@@ -88,6 +88,8 @@ class ChatRowEncoder:
     def reads(self, column: str) -> bool:
         spellings = self._routes.spellings
         is_known = column in spellings.kept or bool(spellings.of_row({column: True}))
+        # Any other column may hold an image, which must not be lost.
+        is_known |= self.reads_images and bool(spellings.ignored({column: True}))
         return is_known and (self._listed is None or column.lower() in self._listed)
 
     def image_columns(self, columns: Iterable[str]) -> list[str]:

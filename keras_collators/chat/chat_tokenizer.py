@@ -12,7 +12,13 @@ import tensorflow as tf
 
 from keras_collators.arguments import Arguments
 from keras_collators.base_layer import TensorLayer
-from keras_collators.chat import chat_arguments, complaints, python_input, row_layouts
+from keras_collators.chat import (
+    chat_arguments,
+    complaints,
+    image_vectors,
+    python_input,
+    row_layouts,
+)
 from keras_collators.chat import spellings as names
 from keras_collators.chat.chat_arguments import ChatSettings
 from keras_collators.chat.chat_rows import ChatRowEncoder
@@ -227,6 +233,8 @@ class ChatTokenizer(TensorLayer):
         columns = python_input.to_columns(inputs, spellings)
         with tf.device("CPU:0"):
             if columns is not None and python_input.holds_tensors(columns, spellings):
+                if spellings.reads_images:
+                    image_vectors.refuse_strays(columns, spellings)
                 named = conversion.to_batch(spellings.of_row(columns))
                 kept = conversion.to_batch(self._kept(columns))
                 return {"chats": graph.from_tensors(named, spellings), "kept": kept}

@@ -29,6 +29,10 @@ NO_PROMPT = (
     "column of prompts with `columns`"
 )
 MIXED = "pairs and chats are mixed, which no loss can take. Keep them in separate files"
+TWO_PROMPTS = (
+    "`chosen` and `rejected` part at a question or a system message, so they answer different "
+    "prompts. Check that the two columns line up, and give both the same prompt"
+)
 WEIGHED_PAIR = (
     "each side of a pair needs a reply to score, and a message's weight can't scale that. To weigh "
     "whole pairs, use a column `loss_weights`"
@@ -73,12 +77,19 @@ def one_side(missing: str) -> str:
     return f"it has only one side of a pair. Add `{missing}`, or name its column with `columns`"
 
 
+def stray_image(name: str) -> str:
+    return (
+        f'its `{name}` looks like an image, and is not read. Pass columns={{"{name}": "images"}} to '
+        f'read it, or columns={{"{name}": None}} to go without'
+    )
+
+
 def unused(name: str) -> str:
     return (
         f"its layout has no place for `{name}`, which is no copy of a message. Map it, as in "
         'columns={"context": "input", "response": "output", "cot": "reasoning"}, or pass '
-        f'columns={{"{name}": None}} to go without. A variable for the template belongs in '
-        "`chat_template_kwargs`"
+        f'columns={{"{name}": None}} to go without. Beside a `prompt`, a context can only be '
+        "`system`. A variable for the template belongs in `chat_template_kwargs`"
     )
 
 

@@ -22,7 +22,7 @@ from keras_collators.chat.conversation import (
 )
 from keras_collators.chat.encoding import ChatEncoder
 from keras_collators.chat.image_tokens import ChatImages
-from keras_collators.chat.rendering import Draft, Renderer
+from keras_collators.chat.rendering import Draft, RenderedChat, Renderer
 from keras_collators.chat.sandbox import Rendering, RunawayTemplate
 from keras_collators.chat.stencils import Stencil, shape_of
 from keras_collators.chat.token_rows import ChatStrings, TokenRows
@@ -161,6 +161,8 @@ class HostRoute:
         examples = []
         for side, draft in enumerate(job.drafts):
             chat = job.renderer.finish(draft, renderings[side] if renderings else None)
+            if self._encoder.images:
+                _check_order(chat)
             planner = Planner(chat, job.renderer, self._settings)
             examples += planner.examples(len(job.drafts) == 2, job.trusts_variables)
         return [_cut_open(*examples)] if self._settings.continue_final_message else examples
@@ -214,6 +216,16 @@ def _render_together(jobs: Mapping[int, _Job]) -> dict[int, list[list[Rendering]
 def _markers(example: Stretches) -> int:
     typed = itertools.compress(example.values, example.typed)
     return sum(value.count(IMAGE_MARKER.encode()) for value in typed)
+
+
+def _check_order(chat: RenderedChat) -> None:
+    written = (chat.draft.skeleton.fragments[slot.number] for slot in chat.slots)
+    order = [fragment.item.at for fragment in written if IMAGE_MARKER in fragment.text]
+    if order != sorted(order):
+        raise Refusal(
+            "the template writes its images in another order than its messages have them, as "
+            "Gemma 4's does a reply that calls a tool. Move such an image to another message"
+        )
 
 
 def _check_shown(longest: Stretches, images: Sequence[Image]) -> None:

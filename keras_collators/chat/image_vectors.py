@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_collators.chat import complaints
+from keras_collators.chat import complaints, row_images
 from keras_collators.chat.conversation import IMAGE_MARKER
 from keras_collators.chat.image_tokens import ChatImages
 from keras_collators.chat.message_vectors import MessageVectors, as_ragged, holds_anything
+from keras_collators.chat.spellings import Spellings
 from keras_collators.media import image_values
 from keras_collators.media.image_values import BYTES, PATH
 from keras_collators.ops import checks
@@ -53,6 +54,18 @@ def attached(
         tf.fill(tf.shape(owners), IMAGE_MARKER), owners, tf.size(at)
     )
     return messages._replace(content=markers + messages.content), images
+
+
+def refuse_strays(columns: Mapping[str, Any], spellings: Spellings) -> None:
+    pattern = row_images.stray_pattern(any(map(spellings.is_image_column, columns)))
+    for name in spellings.ignored(columns):
+        is_file = isinstance(columns[name], Mapping) and BYTES in columns[name]
+        values = columns[name][BYTES] if is_file else columns[name]
+        values = getattr(values, "flat_values", values)
+        if getattr(values, "dtype", None) == tf.string:
+            is_image = values != "" if is_file else tf.strings.regex_full_match(values, pattern)
+            problem = f"ChatTokenizer can't use a conversation: {complaints.stray_image(name)}."
+            checks.require(~tf.reduce_any(is_image), problem)
 
 
 def _from_column(column: Any, rows: tf.Tensor) -> ChatImages:

@@ -19,6 +19,7 @@ ARGUMENTS = ("arguments", "parameters", "args")
 _OPENING_THOUGHT = re.compile(rf"\s*{THINK}.*?{END_THINK}\s*", re.DOTALL)
 _CALL_TAG = re.compile(r"<tool_call>\s*")
 _END_CALL_TAG = re.compile(r"\s*</tool_call>\s*")
+_IMAGE_KEYS = "If that is the image, put its path or its data: URL under `image`"
 _CONVERT = "Convert the row to OpenAI's layout, with `tool_calls` and results in the role `tool`"
 
 
@@ -250,7 +251,7 @@ def _with_parts(message: Message, parts: Iterable[Any], from_table: bool) -> Mes
         kind = part.get("type", "text")
         if _is_image_part(part) or ("type" not in part and is_set(part.get(keys.IMAGE))):  # Qwen's
             images.append(row_images.of_part(part))
-            _refuse_unread(part, "Size all images with the `image_processor`")
+            _refuse_unread(part, _IMAGE_KEYS)
             text, shows_image = text + IMAGE_MARKER, True
             continue
         is_flagged = kind in names.TEXT_PARTS and plain(part.get(names.THOUGHT), notes=True) in (

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_collators.chat import complaints
+from keras_collators.chat import complaints, row_images
 from keras_collators.chat import spellings as names
 from keras_collators.chat.chat_arguments import ChatSettings
 from keras_collators.chat.conversation import ChatRow, Refusal
@@ -70,12 +70,14 @@ def to_rows(inputs: Any, spellings: Spellings, kept: tuple[str, ...]) -> PythonR
         for name, value in given.items()
         if name in kept or spellings.of_row({name: value})
     }
+    ignored = spellings.ignored(given) if spellings.reads_images else ()
+    others = {n: _image_cells((inputs if columns is None else columns)[n]) for n in ignored}
     named = spellings.of_row(wanted)
     # As in the graph, a vector of prompts has one for each row.
     is_batch = first == "prompt" and _is_tensor(known[first])
     is_batch = is_batch and isinstance(named[first], list)
     if columns is not None and not is_batch and _is_single(named, first, spellings):
-        return PythonRows([wanted], is_single=True)
+        return PythonRows([wanted | others], is_single=True)
     count = len(named[first])
     for name, column in wanted.items():
         if not isinstance(column, list) or len(column) != count:
@@ -83,6 +85,7 @@ def to_rows(inputs: Any, spellings: Spellings, kept: tuple[str, ...]) -> PythonR
             raise ValueError(
                 f"ChatTokenizer got {count} examples of `{first}` and {found} of `{name}`."
             )
+    wanted |= {k: own for k, own in others.items() if isinstance(own, list) and len(own) == count}
     rows = [dict(zip(wanted, row, strict=True)) for row in zip(*wanted.values(), strict=True)]
     return PythonRows(rows, from_table=columns is None)
 
@@ -99,6 +102,8 @@ def parse(
                 raise Refusal(f"it is {shown(row)}, not a dict of columns")
             named = spellings.of_row(row)
             found = RowReader(named, spellings, settings, given.from_table).read()
+            if spellings.reads_images:
+                row_images.refuse_strays(row, spellings, bool(found.images))
             if parsed and found.is_pair != next(iter(parsed.values())).is_pair:
                 raise Refusal(complaints.MIXED)
             parsed[number] = found
@@ -158,9 +163,13 @@ def _is_tensor(column: Any) -> bool:
 
 
 def _cells(column: Any, name: str, spellings: Spellings) -> Any:
-    if not spellings.is_image_column(name):
-        return _unzipped(_listed(column), name, spellings)
-    # An array of pixels is one image, and the bytes of a file are no text.
+    if spellings.is_image_column(name):
+        return _image_cells(column)
+    return _unzipped(_listed(column), name, spellings)
+
+
+def _image_cells(column: Any) -> Any:
+    """An array of pixels is one image, and the bytes of a file are no text."""
     if isinstance(column, Mapping):
         return _zipped({key: _listed(values) for key, values in column.items()})
     if isinstance(column, np.ndarray) and column.dtype == np.uint8:
@@ -170,7 +179,7 @@ def _cells(column: Any, name: str, spellings: Spellings) -> Any:
 
 def _zipped(fields: dict[str, Any]) -> Any:
     lists = {key: values for key, values in fields.items() if isinstance(values, list)}
-    rows = zip(*lists.values(), strict=True)
+    rows = zip(*lists.values(), strict=False)
     return [_zipped(dict(zip(lists, row, strict=True))) for row in rows] if lists else fields
 
 

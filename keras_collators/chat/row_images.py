@@ -6,6 +6,7 @@
 import base64
 import itertools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from keras_collators.chat import complaints
 from keras_collators.chat.conversation import IMAGE_MARKER, Image, Message, Refusal
-from keras_collators.chat.spellings import PART_IMAGES
+from keras_collators.chat.spellings import PART_IMAGES, Spellings
 from keras_collators.media import image_values
 from keras_collators.media.image_values import BYTES, PATH
 
@@ -52,20 +53,35 @@ def attached(
     return sides
 
 
+def refuse_strays(row: Mapping[Any, Any], spellings: Spellings, has_images: bool) -> None:
+    """Refuses an image in a column that nothing reads. Beside images, a file's name is a note."""
+    for name in spellings.ignored(row):
+        for value in row[name] if _is_many(row[name]) else [row[name]]:
+            text = value[:9999].decode("latin-1") if isinstance(value, bytes) else value
+            is_text = isinstance(text, str) and re.fullmatch(stray_pattern(has_images), text[:9999])
+            is_file = isinstance(value, Mapping) and BYTES in value and not _is_blank(value)
+            if is_text or is_file or hasattr(value, "getbands"):
+                raise Refusal(complaints.stray_image(name))
+
+
+def stray_pattern(has_images: bool) -> str:
+    return r"(?is)data:image/.*" + r"|[^\n]*\.(png|jpe?g|webp|gif|bmp)" * (not has_images)
+
+
 def inlined(value: Any, is_image: bool) -> Any:
     """A column's value as JSON can hold it. `is_image` says that it is one, or a list of them."""
-    if is_image and image_values.is_struct(value):
-        return inlined(value[BYTES], True) if value.get(BYTES) else value
+    if image_values.is_struct(value) and isinstance(value.get(BYTES), bytes):
+        return inlined(value[BYTES], True) if value[BYTES] else {**value, BYTES: None}
     if isinstance(value, Mapping):
         is_part = "type" in value or value.keys() <= {*PART_IMAGES}
         return {key: inlined(own, is_part and key in PART_IMAGES) for key, own in value.items()}
     if _is_many(value):
         return [inlined(item, is_image) for item in value]
-    if not is_image or isinstance(value, str | float | None):
+    if not (is_image or hasattr(value, "getbands")) or isinstance(value, str | float | None):
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return f"data:;base64,{base64.b64encode(image_values.encoded(value)).decode()}"
+    return f"data:image/*;base64,{base64.b64encode(image_values.encoded(value)).decode()}"
 
 
 def _is_many(value: Any) -> bool:

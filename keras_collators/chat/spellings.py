@@ -195,6 +195,11 @@ class Spellings:
         """Bedrock, Anthropic and Gemini give a system prompt as parts, with no role."""
         return "text" in given and "role" not in self.of_message(given)
 
+    def ignored(self, row: Mapping[Any, Any]) -> list[Any]:
+        """The columns that nothing reads, and that the user has not spoken of."""
+        named = (*self.columns, *self.kept)
+        return [name for name in row if name not in named and not self.of_row({name: True})]
+
     def is_image_column(self, name: str) -> bool:
         return not self.of_row({name: True}).keys().isdisjoint(IMAGE_COLUMNS)
 

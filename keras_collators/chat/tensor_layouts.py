@@ -194,10 +194,22 @@ class TensorLayouts:
             sides = self._both_answers(dialogue)
         sides = [self._with_system(side) for side in sides]
         shared = self._shared(*(side.where(~side.is_last()) for side in sides))
+        chosen, rejected = (self._question_at(side, shared) for side in sides)
+        self._require(
+            (chosen == rejected) | ~self._any(sides[0]) | ~self._any(sides[1]),
+            complaints.TWO_PROMPTS,
+        )
         return [
             side._replace(in_prompt=side.in_prompt | (side.places() < tf.gather(shared, side.row)))
             for side in sides
         ]
+
+    def _question_at(self, messages: MessageVectors, places: tf.Tensor) -> tf.Tensor:
+        """Each row's message at its place, if that is the user's or the system's, or else ""."""
+        is_there = messages.places() == tf.gather(places, messages.row)
+        own = messages.where(is_there & messages.has_role([*self._spellings.users, *_OPENERS]))
+        texts = own.role + " " + tf.strings.strip(own.content)
+        return tf.strings.unsorted_segment_join(texts, own.row, self.rows)
 
     def _both_answers(self, dialogue: MessageVectors | None) -> list[MessageVectors]:
         answers = [self._messages(name) for name in names.PAIR]

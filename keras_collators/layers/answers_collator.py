@@ -92,10 +92,13 @@ class AnswersCollator(Collator):
                 kept = pairing.longest_first(first.length, second.length, room)
             if self.compares_answers:
                 kept = _unless_cut_alike(segments, first, second, *kept)
-            first, second = first.cut(kept[0], "right"), second.cut(kept[1], "right")
             prompt = segments.without_cut_images(
                 prompt.cut(tf.minimum(prompt.length, limit), "right")
             )
+            # Answers to an image that is gone would teach a model to guess.
+            if (is_blind := segments.is_blinded(stretches[0], prompt)) is not None:
+                kept = tf.where(is_blind, 0, kept[0]), tf.where(is_blind, 0, kept[1])
+            first, second = first.cut(kept[0], "right"), second.cut(kept[1], "right")
 
         if not self.share_prompt:
             both = [pairing.stack(prompt, prompt)], [pairing.stack(first, second)]

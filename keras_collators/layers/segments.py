@@ -108,6 +108,13 @@ class Segments:
         start, end = images.kept(stretch.start, stretch.start + stretch.length)
         return Stretch(start, end - start)
 
+    def is_blinded(self, whole: Stretch, kept: Stretch) -> tf.Tensor | None:
+        """Whether a cut has taken every image of a stretch of the first text. None for no images."""
+        if not (images := ImageSpans.of(self._texts[0])):
+            return None
+        before, after = (images.count(own.start, own.start + own.length) for own in (whole, kept))
+        return (before > 0) & tf.equal(after, 0)
+
     def join(
         self,
         head: Sequence[Stretch],

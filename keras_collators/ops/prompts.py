@@ -83,7 +83,7 @@ def labels_after_left_cut(
     """Next-token labels for rows that are about to lose all but their last `limit` tokens.
 
     An answer that keeps no token of its prompt has no targets, since it would teach a model to
-    answer nothing.
+    answer nothing. Nor has one that loses the last image before it.
 
     target   0 0 1 | 1 0 1
     result   0 0 1 | 0 0 1
@@ -99,6 +99,9 @@ def labels_after_left_cut(
     # for a prompt would cost the text all its targets here.
     has_mask = any(name in tokens for name in labels.COMPLETION_KEYS)
     lost &= rows.spread(Prompts(tokens, bos_id, has_mask).prompted, ids).values
+    if images := image_spans.ImageSpans.of(tokens):
+        latest = images.preceding()[:-1]
+        lost |= (latest >= row_start) & (latest < first_kept)
     return ids.with_values(labels.only(~lost, tokens.get(LABELS, ids).values))
 
 

@@ -74,11 +74,17 @@ def over_replicas(sums: Tensor) -> Tensor:
 
 
 def reduced(
-    losses: Tensor, weights: Tensor, mean: bool = True, empty: Tensor = 0.0, plus: Tensor = 0.0
+    losses: Tensor,
+    weights: Tensor,
+    mean: bool = True,
+    empty: Tensor = 0.0,
+    plus: Tensor = 0.0,
+    rows: Tensor | None = None,
 ) -> Tensor:
     """The weighted mean or sum, over all replicas together. A mean of nothing is `empty`.
 
-    `plus` is a further term, which this function has reduced too.
+    `plus` is a further term, which this function has reduced too. Keras logs a mean over rows:
+    given the batch's `rows`, it logs one over the weights instead.
     """
     # A negative weight, as an advantage may be, must not turn the other targets' gradients round.
     total, weight = weighted_sum(losses, weights), ops.sum(ops.abs(weights))
@@ -87,7 +93,8 @@ def reduced(
         # A sum counts at any weight, and the comparison is there to depend on the batch.
         counts = ops.not_equal(weight, 0 if mean else -math.inf)
         loss = ops.divide_no_nan(total, weight) if mean else total
-        return _logged_if(counts, ops.where(counts, loss, empty) + plus)
+        logged = counts if rows is None else weight / ops.cast(rows, "float32")
+        return _logged_if(logged, ops.where(counts, loss, empty) + plus)
 
     sums = over_replicas(tf.stop_gradient(tf.stack([total, weight])))
     divisor = sums[1] if mean else 1.0

@@ -113,8 +113,7 @@ def test_a_file_in_any_spelling_gives_the_same_by_every_route(spelling, tmp_path
         (tmp_path / f"{hash(file)}.png").write_bytes(file)
     path, layer = tmp_path / "chats.jsonl", chat("gemma3")
     path.write_text("".join(json.dumps(SPELLINGS[spelling](row)) + "\n" for row in ROWS))
-    gaps = {"fill_values": {"messages.content.index": -1}} if spelling == "indexes" else {}
-    expected, rows = lists(layer.render(ROWS)), kc.data.from_files(path, 3, **gaps)
+    expected, rows = lists(layer.render(ROWS)), kc.data.from_files(path, 3)
     store = kc.data.prepare(path, layer, folder=tmp_path / "store")
     assert list(map(lists, store.examples(3))) == [expected]
     assert list(map(lists, rows.map(layer))) == [expected]
@@ -183,10 +182,24 @@ def test_images_under_another_name_are_not_lost(tmp_path):
     for name in ("picture", "img_path", "file_name", "objects"):
         with pytest.raises(ValueError, match=f"has `{name}`"):
             chat("gemma3")(ROWS[1] | {name: "a.png"})
-    with pytest.raises(ValueError, match="no row has an image"):
-        kc.data.prepare([ROWS[1] | {"scan": "a.png"}], chat("gemma3"), folder=tmp_path)
+    for at, value in enumerate(["a.png", url(WIDE), {"bytes": WIDE}, *opened([WIDE])]):
+        with pytest.raises(ValueError, match="`scan` looks like an image"):
+            kc.data.prepare([ROWS[1] | {"scan": value}], chat("gemma3"), folder=tmp_path / str(at))
+    for route in (chat("gemma3"), chat("gemma3").render):
+        with pytest.raises(ValueError, match="`scan` looks like an image"):
+            route(tensors(ROWS[0]) | {"scan": {"bytes": tf.constant([WIDE])}})
+    assert lists(chat("gemma3")(ROWS[0] | {"id": "a.png"}))["images"] == [WIDE]
     part = {"type": "image_url", "value": url(WIDE)}
     assert lists(chat("gemma3").render(said([part], "A")))["images"] == [WIDE]
+
+
+def test_a_template_may_not_swap_images():
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {}}}
+    question, reply = said("q", "before<image>")
+    result = {"role": "tool", "tool_call_id": "1", "content": "result<image>"}
+    messages = [question, reply | {"tool_calls": [call]}, result, said("q", "cat")[1]]
+    with pytest.raises(ValueError, match="images in another order"):
+        chat("gemma4").render({"messages": messages, "images": [WIDE, TALL]})
 
 
 def test_without_a_processor_an_image_is_an_error():

@@ -796,7 +796,7 @@ BAD_ROWS = [
     ({"messages": [U1, A1 | {"loss_mask": 0}]}, 'has `loss_mask`.*columns={"loss_mask": None}'),
     (
         {"messages": [U1 | {"images": ["a.png"]}, A1]},
-        "has `images`, and this layer reads only text",
+        "has `images`, and this layer reads images only if",
     ),
 ]
 
@@ -818,7 +818,10 @@ def test_a_bad_row_is_named_on_all_routes(layer, row, message):
         ([{"chosen": "a", "rejected": "b"}], "must be whole conversations"),
         ([{"prompt": "a", "chosen": "b"}], "only one side.*`rejected`"),
         ([{"chosen": GOOD, "rejected": BAD}, {"messages": GOOD}], "pairs and chats are mixed"),
-        ([{"chosen": [U1, A1 | {"weight": 2}], "rejected": BAD}], "a column `loss_weights`"),
+        (
+            [{"chosen": [U1, A1 | {"weight": 2}], "rejected": [U1, BAD[1]]}],
+            "a column `loss_weights`",
+        ),
         ([{"messages": GOOD, "images": ["a.png"]}], "has `images`"),
         ([{"messages": GOOD, "image_path": "a.png"}], "has `image_path`"),
         ([{"messages": GOOD, "message_loss_mask": [0, 0]}], "`message_loss_mask`.*each message"),
@@ -921,3 +924,12 @@ def test_a_mark_within_a_note_is_an_error_until_it_is_mapped(tmp_path):
             layer_for(CHATML)(given)
         ids, mask = (rows[0] for rows in lists(mapped(given)).values())
         assert replies(ids, mask) == ["right" + END]
+
+
+@pytest.mark.parametrize("other", [{"role": "user", "content": "So"}, SYSTEM])
+def test_a_pair_with_two_prompts_is_refused(layer, other):
+    question, reply = chat("Hi", "Hello")
+    rows = [{"chosen": [question, reply], "rejected": [other, question, reply]}]
+    for given in (rows, as_tensors(rows)):
+        with pytest.raises(ValueError, match="answer different prompts"):
+            layer(given)

@@ -64,7 +64,7 @@ def test_precomputed_log_probs_and_the_loss_equal_the_paper_s(side):
         np.testing.assert_allclose(batch[f"ref_{answer}_logps"], log_probs(REFERENCE, answer), 1e-5)
     ids, y, weights = kc.FitFormat("preference", "input_ids")(batch)
     loss = kc.DPOLoss(beta=0.3)(y, POLICY[ids], weights)
-    assert float(loss) == pytest.approx(np.average(LOSSES, weights=[1, 0, 3]), 1e-5)
+    assert float(loss) == pytest.approx(np.dot(LOSSES, [1, 0, 3]) / 2, 1e-5)
 
 
 @pytest.mark.slow
@@ -96,7 +96,7 @@ def test_a_token_s_weight_scales_its_share_of_the_margin():
     [scored] = kc.add_reference_log_probs(tf.data.Dataset.from_tensors(batch), bigrams(REFERENCE))
     _, y, weights = kc.FitFormat("preference")(scored)
     ratio = tf.nn.log_softmax(POLICY).numpy() - tf.nn.log_softmax(REFERENCE).numpy()
-    expected = np.log1p(np.exp(-0.1 * (ratio[1, 2] + ratio[2, 3] / 2 - ratio[4, 5])))
+    expected = 2 * np.log1p(np.exp(-0.1 * (ratio[1, 2] + ratio[2, 3] / 2 - ratio[4, 5])))
     assert float(kc.DPOLoss()(y, POLICY[ids], weights)) == pytest.approx(expected, 1e-5)
 
 

@@ -179,3 +179,15 @@ def test_sampled_answers_come_with_their_ids_and_log_probabilities():
             np.testing.assert_allclose(found, tf.gather(every, answer, batch_dims=1), atol=1e-5)
     with pytest.raises(ValueError, match="temperature=1.0"):
         kc.generate(task, tokenizer, ["a"], num_return_sequences=2)
+
+
+def test_the_logged_loss_is_the_mean_over_pairs_however_they_are_packed():
+    spec, model = kc.TokenizerSpec(24, pad_token_id=0), kc.PackedCausalLM(decoder("Llama"))
+    model.compile(loss=kc.SimPOLoss(), run_eagerly=True)
+    shared = kc.PreferenceCollator(spec, share_prompt=True)(PAIRS)
+    packed = kc.PackingCollator(spec, max_length=22)(shared)
+    assert len(set(np.max(packed["document_ids"], axis=1))) > 1
+    fit_format = kc.FitFormat.for_model(model)
+    rows = tf.data.Dataset.from_tensor_slices(dict(packed)).batch(1).map(fit_format)
+    expected = model.test_on_batch(*fit_format(shared))
+    assert model.evaluate(rows, verbose=0) == pytest.approx(expected, abs=1e-5)

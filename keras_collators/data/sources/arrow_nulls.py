@@ -62,6 +62,8 @@ def _may_lack(kind: pa.DataType, path: str, in_list: bool, is_item: bool) -> boo
     if is_item:
         return table.null_is_padding(path) and not pa.types.is_nested(kind)
     if pa.types.is_primitive(kind):
-        return in_list and path.rpartition(".")[2] in OPTIONAL_MARKS
+        # Only a message's image parts have an `index`.
+        is_optional = path.rpartition(".")[2] in OPTIONAL_MARKS or path.endswith(".content.index")
+        return in_list and is_optional
     # The objects of a list, such as messages, differ in their keys. Another is judged by its own.
     return in_list or path in OPTIONAL_COLUMNS or pa.types.is_struct(kind)

@@ -181,7 +181,7 @@ def _source(value: Any) -> tuple[bytes | str, str]:
                 f"`bytes` holds {type(content).__name__}. In JSON, write the file as a string: "
                 "its path, or 'data:;base64,' and its base64."
             )
-        value = path
+        value = path or value
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value), "its bytes"
     value = os.fspath(value) if isinstance(value, os.PathLike) else value

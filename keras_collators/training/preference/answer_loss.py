@@ -58,9 +58,12 @@ def on_both_sides(rewards: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return rewards, ops.stack([weights, weights])
 
 
-def mean_of_weighed(losses: Tensor, weights: Tensor, **options: Tensor) -> Tensor:
+def mean_of_weighed(
+    pairs: ScoredPairs, losses: Tensor, weights: Tensor, **options: Tensor
+) -> Tensor:
     """Divides by how many have a weight. By the weights' sum, that of a lone pair would cancel."""
-    return reduced(losses * weights, ops.cast(ops.not_equal(weights, 0), "float32"), **options)
+    counted = ops.cast(ops.not_equal(weights, 0), "float32")
+    return reduced(losses * weights, counted, rows=ops.shape(pairs.token_weights)[0], **options)
 
 
 def smoothed_logistic(logits: Tensor, smoothing: float) -> Tensor:
@@ -70,4 +73,6 @@ def smoothed_logistic(logits: Tensor, smoothing: float) -> Tensor:
 
 def supervised_loss(pairs: ScoredPairs) -> Tensor:
     """The mean cross-entropy over the tokens of all chosen answers."""
-    return mean_of_weighed(-pairs.log_probs, ops.where(pairs.is_first, pairs.token_weights, 0.0))
+    return mean_of_weighed(
+        pairs, -pairs.log_probs, ops.where(pairs.is_first, pairs.token_weights, 0.0)
+    )

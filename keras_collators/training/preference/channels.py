@@ -43,6 +43,11 @@ def task_of(y: Tensor) -> str | None:
 
 def named(owner: str, task: str, y: Tensor, weights: Tensor | None) -> dict[str, Tensor]:
     """The channels of `y`, if it is of this task."""
+    if len(y.shape) == 3 and y.shape[-1] is None:
+        raise ValueError(
+            f"{owner} got another kind of batch than this model's step has run on. Give all the "
+            "same layout, and reference scores (kc.add_reference_log_probs) to all or to none."
+        )
     if task_of(y) != task or weights is None:
         got = f"the y of {task_of(y)!r}" if task_of(y) else f"y of shape {y.shape}"
         raise ValueError(

@@ -43,9 +43,9 @@ class DPOLoss(PairLoss):
     is `max(0, 1 - beta * margin)`, and "ipo" is `(margin - 1 / (2 * beta)) ** 2`. These rules hold
     for all losses of pairs:
 
-    - A `loss_weights` value for each pair weighs it. With one for each token, the pair weighs as
-      its heaviest token, and each token counts by its share of that. Reference columns must be
-      summed likewise.
+    - A `loss_weights` value for each pair multiplies its loss, and the mean is over the pairs whose
+      weight is not 0. With one for each token, the pair weighs as its heaviest token, and each
+      token counts by its share of that. Reference columns must be summed likewise.
     - A pair in which neither answer has a token left weighs 0, and except in DPO so does one that
       lacks either. A batch of such pairs has the loss of a margin of 0, which Keras leaves out of
       its log.
@@ -90,7 +90,7 @@ class DPOLoss(PairLoss):
         # With no answer left a batch has no gradient, and the loss of a margin of 0.
         at_zero = self._of_margin(ops.zeros((), "float32"))
         losses = self._of_margin(ratios[0] - ratios[1])
-        return mean_of_weighed(losses, pairs.weights, empty=at_zero, plus=more)
+        return mean_of_weighed(pairs, losses, pairs.weights, empty=at_zero, plus=more)
 
     def _of_margin(self, margin: Tensor) -> Tensor:
         logits, flipped = self.beta * margin, self.label_smoothing

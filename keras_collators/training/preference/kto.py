@@ -65,7 +65,7 @@ class KTOLoss(PairLoss):
         gain = self.beta * (ratios[0] - ops.relu(ops.divide_no_nan(sums[0], sums[1])))
         good = self.desirable_weight * ops.sigmoid(-gain)
         bad = self.undesirable_weight * ops.sigmoid(gain)
-        return mean_of_weighed(ops.where(is_good, good, bad), pairs.weights, empty=0.5)
+        return mean_of_weighed(pairs, ops.where(is_good, good, bad), pairs.weights, empty=0.5)
 
     def rewards(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
         own, is_good = self.beta * pairs.log_ratios()[0], pairs.value(channels.IS_GOOD)[0]

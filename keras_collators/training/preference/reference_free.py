@@ -64,7 +64,9 @@ class SimPOLoss(_MeanLogProbLoss):
     def of_pairs(self, pairs: ScoredPairs) -> Tensor:
         rewards, weights = self.rewards(pairs)
         losses = smoothed_logistic(rewards[0] - rewards[1] - self.gamma, self.label_smoothing)
-        return mean_of_weighed(losses, weights[0], empty=math.log1p(math.exp(min(self.gamma, 700))))
+        return mean_of_weighed(
+            pairs, losses, weights[0], empty=math.log1p(math.exp(min(self.gamma, 700)))
+        )
 
 
 @keras.saving.register_keras_serializable(package="keras_collators")
@@ -98,5 +100,5 @@ class ORPOLoss(_MeanLogProbLoss):
         losses = -self.beta * ops.log_sigmoid(log_odds[0] - log_odds[1])
         empty = self.beta * math.log(2)
         return mean_of_weighed(
-            losses, pairs.weights_of_whole, empty=empty, plus=supervised_loss(pairs)
+            pairs, losses, pairs.weights_of_whole, empty=empty, plus=supervised_loss(pairs)
         )

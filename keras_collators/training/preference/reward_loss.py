@@ -48,7 +48,7 @@ class RewardLoss(PairLoss):
         rewards, weights = self.rewards(pairs)
         losses = -ops.log_sigmoid(rewards[0] - rewards[1] - pairs.value(channels.LEAST_MARGIN)[0])
         losses += self.center_rewards_coefficient * ops.square(rewards[0] + rewards[1])
-        return mean_of_weighed(losses, weights[0], empty=math.log(2))
+        return mean_of_weighed(pairs, losses, weights[0], empty=math.log(2))
 
     def rewards(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
         # The last token may be no target, as the newline after a chat's end of turn is none.

@@ -50,14 +50,6 @@ class Joining:
         }
         if taken := sorted(made & self._dtypes.keys() - {keys.LOSS_WEIGHTS}):
             raise ValueError(f"prepare: the layer makes {taken} itself. Don't keep such a column.")
-        if keys.IMAGES in made and not any(
-            own[keys.IMAGES].values.size for own, _ in self._chunks()
-        ):
-            raise ValueError(
-                "prepare: the ChatTokenizer has an `image_processor`, and no row has an image. "
-                'Name the column that holds them, as in columns={"scan": "images"}. For text '
-                "alone, give the layer no processor."
-            )
 
     def write(self, folder: Path, facts: Mapping[str, Any]) -> None:
         if self.skipped:

@@ -79,8 +79,8 @@ def one_side(missing: str) -> str:
 
 def stray_image(name: str) -> str:
     return (
-        f'its `{name}` looks like an image, and is not read. Pass columns={{"{name}": "images"}} to '
-        f'read it, or columns={{"{name}": None}} to go without'
+        f'its `{name}` looks like an image, and is not read. Pass columns={{"{name}": "images"}} '
+        f'to read it, or columns={{"{name}": None}} to go without'
     )
 
 

@@ -109,7 +109,7 @@ class Segments:
         return Stretch(start, end - start)
 
     def is_blinded(self, whole: Stretch, kept: Stretch) -> tf.Tensor | None:
-        """Whether a cut has taken every image of a stretch of the first text. None for no images."""
+        """Whether a cut has taken every image of a stretch of the first text. None for text."""
         if not (images := ImageSpans.of(self._texts[0])):
             return None
         before, after = (images.count(own.start, own.start + own.length) for own in (whole, kept))

@@ -62,7 +62,7 @@ from keras_collators.training import (
     save_to_preset,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AnswerExtractor",

@@ -1,4 +1,4 @@
-"""The code in the last release's README and manual still runs, and prints the same."""
+"""The code in each release's README and manual still runs, and prints the same."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from tests import manual
 from tests.releases import records
 
 TODAY = [block for page in manual.pages() for block in manual.blocks(page)]
-# What the release printed, and what is right: only a pair's replies are scored, and an audit
+# What 0.2.0 printed, and what is right: only a pair's replies are scored, and an audit
 # counts the targets that a cut loses.
 CORRECTED = {
     "'<|im_end|>', 'Ċ']": "'<|im_end|>']",
@@ -21,9 +21,10 @@ CORRECTED = {
 
 def outdated_pages():
     """Each page up to its last block that tests/test_docs.py doesn't run as it stands."""
-    for name, blocks in records.read(records.RELEASES[-1], "manual").items():
-        if gone := [at for at, block in enumerate(blocks, 1) if block not in TODAY]:
-            yield pytest.param(name, blocks[: gone[-1]], id=name)
+    for release in records.RELEASES[1:]:
+        for name, blocks in records.read(release, "manual").items():
+            if gone := [at for at, block in enumerate(blocks, 1) if block not in TODAY]:
+                yield pytest.param(name, blocks[: gone[-1]], id=f"{release}-{name}")
 
 
 @pytest.mark.slow

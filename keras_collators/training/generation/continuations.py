@@ -64,7 +64,7 @@ class Continuer:
         stops: Sequence[int],
         count: int,
         batch_size: int,
-        images: PromptImages | None,
+        images: PromptImages | None = None,
     ) -> list[list[int]]:
         """Up to `count` new ids for each prompt. A stop, if one came, is the last of them."""
         if images:

@@ -119,7 +119,8 @@ def models():
     def dense(x):
         return {name: tf.TensorSpec([None, None], value.dtype) for name, value in x.items()}
 
-    chat = kc.ChatTokenizer(kc.Tokenizer(layouts.definition("Llama 3"), chat_template=TEMPLATE))
+    tokenizer = kc.Tokenizer(layouts.definition("Llama 3"), chat_template=TEMPLATE)
+    chat = kc.ChatTokenizer(tokenizer, allow_empty_replies=True)
     texts = {name: keras.Input([], dtype="string", name=name) for name in ("prompt", "completion")}
     chatting = keras.Model(texts, chat(texts))
     turns = {"prompt": TEXTS[:4], "completion": TEXTS[4:8]}

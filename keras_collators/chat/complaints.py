@@ -38,8 +38,8 @@ WEIGHED_PAIR = (
     "whole pairs, use a column `loss_weights`"
 )
 BAD_LABEL = (
-    "its `label` must be true or false, or the number 1 or 0, and not text, to judge the reply. If "
-    'it means something else, pass columns={"label": None}, or name it in `keep_columns`'
+    "its `label` must be true or false, as a boolean or as the number 1 or 0, to judge the reply. "
+    'If it means something else, pass columns={"label": None}, or name it in `keep_columns`'
 )
 ROW_WEIGHT = (
     "`loss_weights` takes one number for each example. To weigh its replies, give each message a "

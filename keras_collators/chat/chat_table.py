@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # The first roles of every table.
 SYSTEM, USER, ASSISTANT = range(3)
@@ -96,6 +96,7 @@ class ChatTable:
         dated: It prints the date.
         refusal: Why the table is empty.
         variables: The variables that it reads, or the usual ones for a table stored without them.
+        image_frame: The fields of an `ImageFrame`, for a layer that reads images.
     """
 
     roles: list[str]
@@ -108,6 +109,7 @@ class ChatTable:
     dated: bool = False
     refusal: str = ""
     variables: Sequence[str] = ("enable_thinking", "reasoning_effort")
+    image_frame: Sequence[Any] = ()
 
     def indexed(self) -> tuple[list[Piece], list[int], list[int]]:
         """The distinct pieces; and for each entry a key, and the index of its piece."""

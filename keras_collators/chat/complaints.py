@@ -57,12 +57,15 @@ STRINGS = (
     'the role "assistant"'
 )
 IMAGE_COUNT = (
-    "it shows {} images, as parts or as <image> in its text, and gives {}. Make the numbers agree. "
-    "If no row marks its images, pass prepend_images=True to put them before the first question"
+    "it shows {} images, as parts or as <image> in its text, and gives {}. Add an image, or reword "
+    "the text. If no row marks its images, pass prepend_images=True to put them before the first question"
 )
 IMAGES_TWICE = (
     "it has different images in two of `images`, `image` and its parts. Give them in one place, or "
     'ignore a column, as in columns={"image": None}'
+)
+BLIND_ROLE = (
+    "has an image, which the template moves or drops in this role. Put it in a message of the user"
 )
 OTHER_MARKER = (
     "its text marks an image as another model does, with <img>...</img>, <IMG_CONTEXT> or "

@@ -7,7 +7,7 @@ The text around an image is tokenized with the conversation, and its placeholder
     ids      What is \\n\\n <start_of_image> P P P P <end_of_image> \\n\\n ?
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -15,6 +15,7 @@ import tensorflow as tf
 from keras_collators import keys
 from keras_collators.chat import complaints
 from keras_collators.chat.conversation import IMAGE_MARKER, Image
+from keras_collators.chat.image_frames import ImageFrame
 from keras_collators.chat.table_lookup import SPACE
 from keras_collators.chat.token_rows import ChatStrings, TokenRows
 from keras_collators.media.image_processor import ImageProcessor
@@ -91,11 +92,15 @@ class ChatImages(NamedTuple):
 
 class ImageTokens:
     """Attributes:
+    frame: What the template puts around an image.
     guarded: The tokens that open and close an image, which no message may spell.
     widest: The most tokens that an image takes, with those two.
     """
 
-    def __init__(self, processor: ImageProcessor, pipeline: Pipeline) -> None:
+    def __init__(
+        self, processor: ImageProcessor, pipeline: Pipeline, frame_of: Callable[[str], ImageFrame]
+    ) -> None:
+        """`frame_of` takes the token that the family's templates write for an image."""
         if processor.family not in _SPELLINGS or processor.image_seq_length is None:
             raise ValueError(
                 f"ChatTokenizer knows the image tokens of {list(_SPELLINGS)}, and this "
@@ -114,6 +119,7 @@ class ImageTokens:
                 f"ChatTokenizer: a {processor.family} model marks an image with {missing}, which "
                 "this tokenizer lacks. Load the tokenizer of the model that sees images."
             )
+        self.frame = frame_of(placeholders[0] if processor.family == "gemma4" else start)
         self._start_id = added.get(start)
         self._placeholder_id = pipeline.pieces.index(known[0])
 
@@ -122,10 +128,11 @@ class ImageTokens:
 
         The count is -1 for a row that has the marker of another model.
 
-        Templates strip each part of a message, so the whitespace around a marker goes with it.
+        If the template strips each part of a message, the whitespace around a marker goes with it.
         """
         typed = tf.where(strings.typed, strings.values, "")
-        typed = tf.strings.regex_replace(typed, f"{SPACE}*{IMAGE_MARKER}{SPACE}*", IMAGE_MARKER)
+        if self.frame.strips:
+            typed = tf.strings.regex_replace(typed, f"{SPACE}*{IMAGE_MARKER}{SPACE}*", IMAGE_MARKER)
         pieces = tf.strings.split(typed, IMAGE_MARKER)
         counts = tf.cast(pieces.row_lengths(), tf.int32)
         owners = indexing.repeat(tf.range(tf.size(counts)), counts)
@@ -134,6 +141,7 @@ class ImageTokens:
             owners == indexing.previous(owners, -1),
         )
         start, end, margin, _ = self._spelling
+        text = self.frame.before + margin + start + end + margin + self.frame.after
 
         def after_image(image: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
             return tf.reshape(tf.stack([image, own], 1), [-1])
@@ -141,7 +149,7 @@ class ImageTokens:
         texts = tf.where(is_typed, pieces.values, tf.gather(strings.values, owners))
         weights, splits = tf.gather(strings.weights, owners), indexing.splits_of(counts)
         found = ChatStrings(
-            after_image(tf.where(follows, margin + start + end + margin, ""), texts),
+            after_image(tf.where(follows, text, ""), texts),
             after_image(tf.zeros_like(is_typed), is_typed),
             after_image(tf.zeros_like(weights), weights),
             2 * tf.gather(splits, strings.splits),

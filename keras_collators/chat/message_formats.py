@@ -270,7 +270,9 @@ def _with_parts(message: Message, parts: Iterable[Any], from_table: bool) -> Mes
             raise Refusal(f"has a part with no `text` or `value`: {shown(part)}. {_CONVERT}")
         value = part.pop(next((key for key in held if is_set(part[key])), held[0]))
         weight = _weight(part)[0]
-        _refuse_unread(part, _CONVERT)
+        _refuse_unread(
+            part, "Give an image a part of its own" if is_set(part.get(keys.IMAGE)) else _CONVERT
+        )
         if weight != 1 and (weight or kind not in names.TEXT_PARTS):
             raise Refusal("weighs one of its parts. Weigh the message, or turn a text off with 0")
         if kind in names.TEXT_PARTS:

@@ -12,6 +12,7 @@ from keras_collators.chat.dialect import MARKS, PLAIN_PROBE
 from keras_collators.chat.encoding import ChatEncoder
 from keras_collators.chat.graph_route import GraphRoute
 from keras_collators.chat.host_route import HostRoute
+from keras_collators.chat.image_frames import ImageFrame, learn_frame
 from keras_collators.chat.image_tokens import ImageTokens
 from keras_collators.chat.rendering import Renderer
 from keras_collators.chat.replies import ReplyFinder
@@ -40,7 +41,6 @@ class Routes:
         table: ChatTable | None,
         processor: ImageProcessor | None,
     ) -> None:
-        self.images = images = processor and ImageTokens(processor, tokenizer.pipeline)
         if processor and processor.family == "paligemma":  # Its image has but one place.
             settings = settings._replace(prepend_images=True)
         self._date = date
@@ -72,7 +72,18 @@ class Routes:
             boxes = (Sandbox(source, {}, date) for source in {self.source, self._tool_source})
             read = {name for box in boxes for name in box.variable_names()}
             self._read = sorted(read - {*complaints.OWN_VARIABLES, *tokenizer.special_tokens_map})
-        self.spellings = Spellings(columns, sources, kept, roles, self._read, bool(images))
+        self.spellings = Spellings(columns, sources, kept, roles, self._read, bool(processor))
+
+        def frame_of(token: str) -> ImageFrame:
+            if table:
+                return ImageFrame(*table.image_frame)
+            sandbox, finder = self._finder(self.source)
+            return learn_frame(sandbox, finder.dialect, token)
+
+        self.images = images = processor and ImageTokens(processor, tokenizer.pipeline, frame_of)
+        self.spellings.blind_roles = (
+            tuple(map(self.spellings.role, images.frame.refused)) if images else ()
+        )
         self._roles = tuple(map(self.spellings.role, roles))
         self.settings = settings = settings._replace(train_on=self._roles or settings.train_on)
         markup = table.markup if table else self._finder(self.source)[1].markup
@@ -96,7 +107,7 @@ class Routes:
     def _make_table(self) -> ChatTable:
         roles = [self.spellings.role("developer"), *self._roles]
         table = verification.make_table(*self._finder(self.source), roles, self._special)
-        table.variables = self._read
+        table.variables, table.image_frame = self._read, self.images.frame if self.images else ()
         if table.entries and not self.settings.is_serving:
             table.prompts_keep_reasoning = self._prompts_keep_reasoning()
         if table.entries and self._shared:

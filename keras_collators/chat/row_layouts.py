@@ -13,7 +13,7 @@ import numpy as np
 from keras_collators.chat import complaints, message_formats, row_images
 from keras_collators.chat import spellings as names
 from keras_collators.chat.chat_arguments import ChatSettings
-from keras_collators.chat.conversation import ChatRow, Message, Refusal, name_of
+from keras_collators.chat.conversation import IMAGE_MARKER, ChatRow, Message, Refusal, name_of
 from keras_collators.chat.message_formats import Parsed, is_set, shown
 from keras_collators.chat.spellings import Spellings
 from keras_collators.keys import LABEL, LOSS_WEIGHTS
@@ -57,6 +57,11 @@ class RowReader:
         if not self._spellings.reads_images and any(m.images for own in conversations for m in own):
             raise Refusal(f"it has an image part, {names.NO_PROCESSOR}")
         if self._spellings.reads_images:
+            for at, message in (own for messages in conversations for own in enumerate(messages)):
+                if message.role in self._spellings.blind_roles and IMAGE_MARKER in (
+                    message.text or ""
+                ):
+                    raise Refusal(f"{name_of(at, message.role)} {complaints.BLIND_ROLE}")
             columns = [self._row.get(name) for name in names.IMAGE_COLUMNS]
             conversations = row_images.attached(
                 conversations, columns, self._settings.prepend_images

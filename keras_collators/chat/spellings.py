@@ -135,6 +135,7 @@ class Spellings:
         users: The roles in which the user speaks.
         variables: The columns beside `VARIABLES` that the template reads as variables.
         reads_images: Whether `images`, or `image`, is a column of ours.
+        blind_roles: Those in whose messages the template moves or drops an image.
         read_fields: The fields for which the template's source asks a message.
     """
 
@@ -148,6 +149,7 @@ class Spellings:
         reads_images: bool,
     ) -> None:
         self.columns, self.kept, self.reads_images = dict(columns), kept, reads_images
+        self.blind_roles: tuple[str, ...] = ()
         self._quoted = set(re.findall(r"""(?<=['"])\w+(?=['"])""", template))
         self.read_fields = _fields_read_by(template)
         own_variables = {*variables} - _NOTICED - {*FIELDS}
@@ -283,7 +285,7 @@ def unread(name: str, others: Iterable[str]) -> str:
     elif IMAGE in name.lower() or _is_named(_PICTURE_COLUMN, name):
         cause = (
             "and this layer reads images only if it has an `image_processor`, and only from the "
-            "row's `images` or a message's parts"
+            "row's `images`, each marked by <image> in a text, or a message's parts"
         )
     elif re.search(_MEDIA, name.lower()):
         cause = "and this layer reads only text and images"

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_collators.chat import complaints
 from keras_collators.chat import spellings as names
 from keras_collators.chat.chat_arguments import ChatSettings
-from keras_collators.chat.conversation import END_THINK, THINK
+from keras_collators.chat.conversation import END_THINK, IMAGE_MARKER, THINK
 from keras_collators.chat.message_vectors import (
     MessageVectors,
     ReadIn,
@@ -85,6 +85,11 @@ class TensorLayouts:
         is_judged = self._is_judged()
         sides = self._pair() if self.is_pair else [self._chat(is_judged)]
         sides = [self._weighed(side) for side in sides]
+        for side in sides if self._spellings.blind_roles else ():
+            shows = tf.strings.regex_full_match(side.content, rf"\C*{IMAGE_MARKER}\C*")
+            side.require(
+                ~(shows & side.has_role(self._spellings.blind_roles)), complaints.BLIND_ROLE
+            )
         self._refuse_unused(concat(*sides, by_row=False))
         lengths = tf.concat([self._count(side) for side in sides], 0)
         return concat(*sides, by_row=False), lengths

@@ -14,6 +14,7 @@ from PIL import Image
 
 import keras_collators as kc
 from tests import pictured
+from tests.chat import parity
 from tests.chat.parity import layer_for, lists
 from tests.pictured import PAIRS, ROWS, SQUARE, TALL, WIDE, chat, said, url
 
@@ -193,12 +194,28 @@ def test_images_under_another_name_are_not_lost(tmp_path):
     assert lists(chat("gemma3").render(said([part], "A")))["images"] == [WIDE]
 
 
+@pytest.mark.parametrize(
+    "name", sorted(n for n in parity.templates() if re.fullmatch(r"gemma4(_v\d+)?", n))[::3]
+)
+def test_the_template_s_own_branch_for_images_decides(name):
+    template, peer = parity.templates()[name], pictured.peer("gemma4")
+    layer = chat("gemma4", chat_template=template)
+    text = peer.apply_chat_template(
+        with_parts(ROWS[0])["messages"], chat_template=template, tokenize=False
+    )
+    expected = text.replace("<|image|>", f"<|image>{'<|image|>' * 6}<image|>")
+    assert peer.decode(lists(layer.render(ROWS[0]))["input_ids"]) == expected
+    system = {"role": "system", "content": "<image>"}
+    with pytest.raises(ValueError, match="the template moves or drops in this role"):
+        layer.render({"messages": [system, *said("q", "a")], "images": [WIDE]})
+
+
 def test_a_template_may_not_swap_images():
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {}}}
     question, reply = said("q", "before<image>")
     result = {"role": "tool", "tool_call_id": "1", "content": "result<image>"}
     messages = [question, reply | {"tool_calls": [call]}, result, said("q", "cat")[1]]
-    with pytest.raises(ValueError, match="images in another order"):
+    with pytest.raises(ValueError, match="images in another order|moves or drops"):
         chat("gemma4").render({"messages": messages, "images": [WIDE, TALL]})
 
 

@@ -103,12 +103,14 @@ def encode(encoder: keras.Model, images: Tensors, training: bool | None = None) 
 
 def _pixels(owner: str, backbone: keras.Model, inputs: Mapping[str, Tensor]) -> Tensors:
     name = type(backbone).__name__
-    if not (keys := pixel_keys(backbone)):
+    keys = pixel_keys(backbone)
+    if not keys:
         raise ValueError(
             f"{owner} got images, which it takes for a Gemma3Backbone or a Gemma4Backbone with a "
             f"vision encoder, and not for this {name}."
         )
-    if missing := [key for key in (*keys, VISION_MASK) if key not in inputs]:
+    missing = [key for key in (*keys, VISION_MASK) if key not in inputs]
+    if missing:
         raise ValueError(
             f"{owner} got images without {missing}. Map kc.ImageProcessor.for_model(model) over "
             "the batches, and then kc.FitFormat.for_model(model)."

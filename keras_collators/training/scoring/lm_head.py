@@ -100,7 +100,8 @@ def vocabulary_size(backbone: keras.Model) -> int | None:
 
 def _differentiable(embedding: keras.Layer) -> keras.Layer:
     """A quantized head rounds its input, which stops the gradient. Its twin passes that on."""
-    if not (quantizer := getattr(embedding, "inputs_quantizer", None)):
+    quantizer = getattr(embedding, "inputs_quantizer", None)
+    if not quantizer:
         return embedding
 
     def rounded(hidden: Tensor) -> tuple[Tensor, Tensor]:

@@ -58,7 +58,7 @@ STRINGS = (
 )
 IMAGE_COUNT = (
     "it shows {} images, as parts or as <image> in its text, and gives {}. Add an image, or reword "
-    "the text. If no row marks its images, pass prepend_images=True to put them before the first question"
+    "the text. If no row marks its images, prepend_images=True puts them before the first question"
 )
 IMAGES_TWICE = (
     "it has different images in two of `images`, `image` and its parts. Give them in one place, or "

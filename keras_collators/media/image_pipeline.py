@@ -129,10 +129,14 @@ class ImagePipeline:
             shift = np.divide(settings.image_mean, settings.image_std)
         # Broadcasting along a last axis of three is several times slower than along a whole row.
         row = int(np.prod(settings.shape[1:]))
-        values = tf.cast(tf.reshape(images, [-1, settings.shape[0], row]), tf.float32)
-        values *= _along_row(scale, row)
+        levels = tf.reshape(images, [-1, settings.shape[0], row])
+        if np.ptp(scale) == np.ptp(shift) == 0 and scale[0] > 0:  # One pass, in place of three.
+            ends = {"min_range": -shift[0], "max_range": 255 * scale[0] - shift[0]}
+            shifted = tf.raw_ops.Dequantize(input=tf.bitcast(levels, tf.quint8), **ends)
+        else:
+            shifted = tf.cast(levels, tf.float32) * _along_row(scale, row) - _along_row(shift, row)
+        values = shifted
         if shift.any():
-            shifted = values - _along_row(shift, row)
             mask = tf.cast(is_filled, tf.float32)[..., None]
             values = tf.cond(tf.reduce_all(is_filled), lambda: shifted, lambda: shifted * mask)
         return tf.reshape(values, [-1, *settings.shape])

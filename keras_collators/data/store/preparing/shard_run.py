@@ -102,12 +102,11 @@ class ShardRun:
         """This process works alone until the rest is worth workers, and until one is ready."""
         pool, encoder, began, share = None, self._job.encoder, 0.0, 0.0
         most = num_workers or worker_processes.most_workers()
-        may_start = most > (1 if num_workers else 2)  # Threads alone keep two cores busy.
         threads = ThreadPoolExecutor(_THREADS)
         running: collections.deque[tuple[_Task, Future[bytes]]] = collections.deque()
         try:
             for task, piece in self._tasks():
-                if pool is None and may_start:
+                if pool is None and most > 1:
                     count = num_workers or min(most, self._worth(began, share))
                     pool = worker_processes.Workers(encoder, count) if count > 1 else None
                 if pool and (num_workers or pool.is_ready):

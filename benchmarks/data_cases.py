@@ -175,7 +175,7 @@ def _prepared_text(options: Options, folder: Path) -> Case:
         "token",
         lambda: our_store().num_tokens,
         {"gigatoken": lambda: len(their_ids())},
-        at_least={"gigatoken": 1 / 1.5},
+        at_least={"gigatoken": round(1 / 1.5, 2)},
     )
 
 

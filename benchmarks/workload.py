@@ -116,7 +116,9 @@ class Workload:
         return run
 
 
-def _ragged(rows: list[Any]) -> tf.RaggedTensor:
+def _ragged(rows: list[Any]) -> tf.RaggedTensor | tf.Tensor:
+    if isinstance(rows[0], int):
+        return tf.constant(rows)
     values = list(itertools.chain.from_iterable(rows))
     inner = _ragged(values) if isinstance(values[0], list) else tf.constant(values)
     return tf.RaggedTensor.from_row_lengths(inner, [len(row) for row in rows])

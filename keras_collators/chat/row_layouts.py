@@ -157,9 +157,9 @@ class RowReader:
         sides = [self._with_system(*side) for side in sides]
         (chosen, _), (rejected, _) = sides
         shared = _shared(chosen[:-1], rejected[:-1])
-        roles = (*self._spellings.users, *_OPENERS)
+        asking = (*self._spellings.users, *_OPENERS)
         parting = (parsed.message for side in (chosen, rejected) for parsed in side[shared:][:1])
-        if len({(m.role, _stripped(m.text)) if m.role in roles else None for m in parting}) > 1:
+        if len({(m.role, _stripped(m.text)) if m.role in asking else None for m in parting}) > 1:
             raise Refusal(complaints.TWO_PROMPTS)
         return [(messages, max(start, shared)) for messages, start in sides]
 

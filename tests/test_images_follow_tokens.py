@@ -150,3 +150,18 @@ def test_a_reply_whose_image_is_cut_off_is_not_trained():
     ):
         batch = layer(chat("gemma4").render(rows))
         assert (np.max(batch["vision_mask"]), np.max(batch["labels"])) == (0, -100)
+
+
+@pytest.mark.parametrize("kind", [kc.CausalLMCollator, kc.PreferenceCollator])
+def test_nor_is_one_that_loses_the_first_of_two(kind):
+    answers = (
+        {"completion": "A"} if kind is kc.CausalLMCollator else {"chosen": "A", "rejected": "B"}
+    )
+    row = {"prompt": "<image><image>", "images": [pictured.TALL, pictured.SQUARE], **answers}
+    examples = chat("gemma4").render([row])
+    whole = kind(TOKENIZER("gemma4"))(examples)
+    start = int(np.argmax(whole["vision_mask"][0])) - 1
+    for cut, is_trained in ((start, True), (start + 1, False)):
+        limit = whole["input_ids"].shape[1] - cut
+        batch = kind(TOKENIZER("gemma4"), max_length=limit, truncation_side="left")(examples)
+        assert (np.max(batch["labels"]) >= 0) == is_trained

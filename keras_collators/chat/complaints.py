@@ -68,8 +68,8 @@ BLIND_ROLE = (
     "has an image, which the template moves or drops in this role. Put it in a message of the user"
 )
 OTHER_MARKER = (
-    "its text marks an image as another model does, with <img>...</img>, <IMG_CONTEXT> or "
-    "<|image_...|>. Write <image> there, and put the file in the column `images`"
+    "its text marks an image as another model does, with a tag such as <img>, <image_1> or "
+    "<ImageHere>. Write <image> there, and put the file in the column `images`"
 )
 IMAGES_OF_PAIR = "the images of a pair belong in the prompt that both of its answers follow"
 IMAGE_IN_REASONING = "it has <image> in a reply's reasoning, which a template may drop. Move it"

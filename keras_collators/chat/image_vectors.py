@@ -47,6 +47,9 @@ def attached(
 
     is_marked = tf.strings.regex_full_match(messages.content, rf"\C*{IMAGE_MARKER}\C*")
     is_bare = indexing.scatter(chat, tf.cast(is_marked, tf.int32), count) == 0
+    is_placed = tf.gather(is_bare & (images.counts > 0), chat) & (messages.role == "user")
+    is_foreign = tf.strings.regex_full_match(messages.content, row_images.LIKE_A_MARKER)
+    _require(~(is_placed & is_foreign), tf.gather(row, chat), complaints.OTHER_MARKER)
     at = tf.range(tf.size(chat))
     users = tf.math.unsorted_segment_min(at, tf.where(messages.role == "user", chat, -1), count)
     owners = indexing.repeat(users, tf.where(is_bare & (users < tf.size(at)), images.counts, 0))

@@ -18,6 +18,9 @@ from keras_collators.chat.spellings import PART_IMAGES, Spellings
 from keras_collators.media import image_values
 from keras_collators.media.image_values import BYTES, PATH
 
+# In a question whose images have no marker, such a tag is another model's.
+LIKE_A_MARKER = r"(?is).*(<\|?([a-z]+_){0,2}(image|img)[a-z0-9_ ]{0,20}\|?>|\[IMG\]).*"
+
 
 def of_part(part: dict[str, Any]) -> Image | int | None:
     """Takes an image out of a part. Without one, the part may give its place in the column."""
@@ -96,6 +99,8 @@ def _filled(messages: list[Message], images: list[Image], prepends: bool) -> lis
     slots = [m.images or (None,) * (m.text or "").count(IMAGE_MARKER) for m in messages]
     users = [at for at, message in enumerate(messages) if message.role == "user"]
     if prepends and images and users and not any(slots):
+        if any(re.fullmatch(LIKE_A_MARKER, messages[at].text or "") for at in users):
+            raise Refusal(complaints.OTHER_MARKER)
         messages, first = list(messages), messages[users[0]]
         markers = IMAGE_MARKER * len(images)
         skipped = tuple((a + len(markers), b + len(markers)) for a, b in first.skipped)

@@ -109,11 +109,11 @@ class Segments:
         return Stretch(start, end - start)
 
     def is_blinded(self, whole: Stretch, kept: Stretch) -> tf.Tensor | None:
-        """Whether a cut has taken every image of a stretch of the first text. None for text."""
+        """Whether a cut has taken an image from a stretch of the first text. None for text."""
         if not (images := ImageSpans.of(self._texts[0])):
             return None
         before, after = (images.count(own.start, own.start + own.length) for own in (whole, kept))
-        return (before > 0) & tf.equal(after, 0)
+        return after < before
 
     def join(
         self,

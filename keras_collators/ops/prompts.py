@@ -83,7 +83,7 @@ def labels_after_left_cut(
     """Next-token labels for rows that are about to lose all but their last `limit` tokens.
 
     An answer that keeps no token of its prompt has no targets, since it would teach a model to
-    answer nothing. Nor has one that loses the last image before it.
+    answer nothing. Nor has one that loses an image of the last question that has any.
 
     target   0 0 1 | 1 0 1
     result   0 0 1 | 0 0 1
@@ -101,7 +101,9 @@ def labels_after_left_cut(
     lost &= rows.spread(Prompts(tokens, bos_id, has_mask).prompted, ids).values
     if images := image_spans.ImageSpans.of(tokens):
         latest = images.preceding()[:-1]
-        lost |= (latest >= row_start) & (latest < first_kept)
+        since = Prompts(tokens, bos_id).after_last_target(tf.maximum(latest, 0))
+        earliest = tf.gather(images.following(), tf.maximum(since, row_start))
+        lost |= (latest >= row_start) & (earliest < first_kept)
     return ids.with_values(labels.only(~lost, tokens.get(LABELS, ids).values))
 
 

@@ -247,11 +247,16 @@ def test_prepare_names_the_line_and_notices_a_changed_image(tmp_path):
 
 def test_typed_tokens_open_no_image_and_unmarked_ones_are_prepended():
     layer, peer = chat("gemma3", prepend_images=True, max_length=99), pictured.peer("gemma3")
-    row = {"messages": said("<start_of_image><image_soft_token>", "A"), "images": [WIDE]}
+    row = {"messages": said("So", "<start_of_image><image_soft_token>"), "images": [WIDE]}
     for found in (lists(layer([row])), lists(layer(tensors(row)))):
         [ids] = found["input_ids"]
         assert (ids.count(peer.boi_token_id), ids.count(peer.image_token_id)) == (1, 4)
         assert peer.decode(ids).startswith("<bos><start_of_turn>user\n\n\n<start_of_image>")
+    for marker in ("<image_placeholder>", "<image 1>", "<ImageHere>", "[IMG]", "<start_of_image>"):
+        marked = {"messages": said(f"So {marker}", "A"), "images": [WIDE]}
+        for given in (marked, tensors(marked)):
+            with pytest.raises(ValueError, match="as another model does"):
+                layer(given)
 
 
 def test_a_cut_keeps_an_image_whole_or_not_at_all():

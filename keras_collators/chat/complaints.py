@@ -87,6 +87,13 @@ def stray_image(name: str) -> str:
     )
 
 
+def typed_as_media(name: str) -> str:
+    return (
+        f"has a `{name}` which says that its content is a file, and no text. Give an image as a "
+        'part of the content, as in [{"type": "image", "path": "a.png"}]'
+    )
+
+
 def unused(name: str) -> str:
     return (
         f"its layout has no place for `{name}`, which is no copy of a message. Map it, as in "

@@ -88,6 +88,9 @@ def parse(given: Any, spellings: Spellings, from_table: bool, beside: Iterable[A
         weight *= wants_training
     others = {name: value for name, value in fields.items() if is_set(value)}
     for name, value in others.items():
+        is_type = isinstance(value, str | bytes) and names.is_type_field(name)
+        if is_type and re.fullmatch(names.MEDIA_TYPES, to_text(value)):
+            raise Refusal(complaints.typed_as_media(name))
         if name in names.NEUTRAL and plain(value, notes=True) not in names.NEUTRAL[name]:
             raise Refusal(complaints.not_neutral(name))
         if spellings.is_unread_field(name):

@@ -80,6 +80,9 @@ def from_fields(
         if holds_text(fields.get(name), (1,)):
             thought = tf.where(thought == "", fields.pop(name), thought)
     for name, values in fields.items():
+        if names.is_type_field(name) and holds_text(values, (1,)):
+            is_file = tf.strings.regex_full_match(values, names.MEDIA_TYPES)
+            messages.require(~is_file, complaints.typed_as_media(name))
         if name in (*names.WEIGHTS, *names.FLAGS, names.MASKED) and _is_number(values):
             messages = _weighed_by(messages, name, tf.cast(values, tf.float32))
         elif name in names.NEUTRAL:

@@ -19,7 +19,7 @@ from keras_collators.media import image_values
 from keras_collators.media.image_values import BYTES, PATH
 
 # In a question whose images have no marker, such a tag is another model's.
-LIKE_A_MARKER = r"(?is).*(<\|?([a-z]+_){0,2}(image|img)[a-z0-9_ ]{0,20}\|?>|\[IMG\]).*"
+LIKE_A_MARKER = r"(?is).*(<\|?[a-z_]{0,12}?(image|img)[a-z0-9_ ]{0,20}\|?>|\[IMG\]).*"
 
 
 def of_part(part: dict[str, Any]) -> Image | int | None:
@@ -80,6 +80,7 @@ def inlined(value: Any, is_image: bool) -> Any:
         return {key: inlined(own, is_part and key in PART_IMAGES) for key, own in value.items()}
     if _is_many(value):
         return [inlined(item, is_image) for item in value]
+    is_image |= isinstance(value, bytes) and value.startswith((b"\x89PNG", b"\xff\xd8"))
     if not (is_image or hasattr(value, "getbands")) or isinstance(value, str | float | None):
         return value
     if isinstance(value, os.PathLike):

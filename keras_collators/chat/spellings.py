@@ -58,6 +58,8 @@ TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_PARTS = ("reasoning", "thinking")
 # The text of a part is under one of these.
 PART_TEXTS = ("text", "value", "thinking")
+# As a message's own `type`, such a value says that its content is a file's path.
+MEDIA_TYPES = r"(?i)(input_)?(image|img|audio|video)(_url|_path|/[a-z0-9]+)?"
 IMAGE_COLUMNS = (IMAGES, IMAGE)
 IMAGE_PARTS = (IMAGE, "image_url", "input_image")
 # The image of a part is under one of these, unless it is in the row's column.
@@ -276,6 +278,10 @@ def _unwrapped(column: Any, key: str) -> Any:
         return column
     others = column.keys() - {key, "role" if key == "parts" else key}
     return column[key] if all(_is_named(_NOTE, str(other)) for other in others) else column
+
+
+def is_type_field(name: str) -> bool:
+    return _snake(name) in ("type", "content_type", "message_type", "modality")
 
 
 def unread(name: str, others: Iterable[str]) -> str:

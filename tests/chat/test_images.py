@@ -183,7 +183,7 @@ def test_images_under_another_name_are_not_lost(tmp_path):
     for name in ("picture", "img_path", "file_name", "objects"):
         with pytest.raises(ValueError, match=f"has `{name}`"):
             chat("gemma3")(ROWS[1] | {name: "a.png"})
-    for at, value in enumerate(["a.png", url(WIDE), {"bytes": WIDE}, *opened([WIDE])]):
+    for at, value in enumerate(["a.png", url(WIDE), {"bytes": WIDE}, WIDE, *opened([WIDE])]):
         with pytest.raises(ValueError, match="`scan` looks like an image"):
             kc.data.prepare([ROWS[1] | {"scan": value}], chat("gemma3"), folder=tmp_path / str(at))
     for route in (chat("gemma3"), chat("gemma3").render):
@@ -219,6 +219,15 @@ def test_a_template_may_not_swap_images():
         chat("gemma4").render({"messages": messages, "images": [WIDE, TALL]})
 
 
+def test_a_message_that_is_typed_as_an_image_is_no_text():
+    question, reply = said("a.png", "A")
+    given = tensors({"messages": [question, reply], "images": []})
+    given["messages"]["type"] = tf.ragged.constant([["image", "text"]])
+    for each in (given, [question | {"type": "image"}, reply]):
+        with pytest.raises(ValueError, match="`type` which says that its content is a file"):
+            chat("gemma3")(each)
+
+
 def test_without_a_processor_an_image_is_an_error():
     for row in (ROWS[0], inline("image")(ROWS[0])):
         with pytest.raises(ValueError, match="it has an `image_processor`"):
@@ -240,6 +249,8 @@ def test_prepare_names_the_line_and_notices_a_changed_image(tmp_path):
     assert kc.data.prepare(path, chat("gemma3"), folder=tmp_path / "store", skip_invalid=True)[0][
         "images"
     ] == [WIDE]
+    wider = {"media_root": tmp_path, "folder": tmp_path / "wider", "skip_invalid": True}
+    assert [each["images"] for each in kc.data.prepare(path, chat("gemma3"), **wider)] == [[TALL]]
     (tmp_path / "data/a.png").write_bytes(TALL)
     with pytest.raises(ValueError, match="made with other data"):
         kc.data.prepare(path, chat("gemma3"), folder=tmp_path / "store", skip_invalid=True)
@@ -252,7 +263,14 @@ def test_typed_tokens_open_no_image_and_unmarked_ones_are_prepended():
         [ids] = found["input_ids"]
         assert (ids.count(peer.boi_token_id), ids.count(peer.image_token_id)) == (1, 4)
         assert peer.decode(ids).startswith("<bos><start_of_turn>user\n\n\n<start_of_image>")
-    for marker in ("<image_placeholder>", "<image 1>", "<ImageHere>", "[IMG]", "<start_of_image>"):
+    for marker in (
+        "<image_placeholder>",
+        "<image 1>",
+        "<ImageHere>",
+        "[IMG]",
+        "<__dj__image>",
+        "<start_of_image>",
+    ):
         marked = {"messages": said(f"So {marker}", "A"), "images": [WIDE]}
         for given in (marked, tensors(marked)):
             with pytest.raises(ValueError, match="as another model does"):

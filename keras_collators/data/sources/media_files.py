@@ -105,6 +105,11 @@ class MediaFolder:
         # Merely resolving //host/share would make Windows call that host.
         is_share = os.name == "nt" and re.match(r"\s*[/\\]{2}", path)
         place = os.path.join(folder, path) if is_share else _as_on_disk(folder, path)
+        is_local = self._data_file and "://" not in self._data_file
+        if is_local and path.startswith(("../", "..\\")) and not os.path.lexists(place):
+            # Such a path can't start at the root, which it would leave.
+            beside = os.path.dirname(os.path.join(self._working, self._data_file or ""))
+            place = _as_on_disk(beside, path)
         if not (is_stored and self._data_file is None and not self._root):
             place = place if is_share else os.path.realpath(place)
             is_foreign = os.name != "nt" and _DRIVE.match(path.replace("\\", "/"))
@@ -149,7 +154,7 @@ class MediaFolder:
         return ValueError(
             f"'{_short(path)}' {f'leads to {place!r}, ' if place else 'is '}outside "
             f"'{self._home[1]}', which a path in the data may not leave. If you trust the data, "
-            "give media_root= a folder that holds the files; relative paths then start there."
+            "give media_root= a folder that holds the files; paths without ../ then start there."
         )
 
     def _missing(self, path: str) -> ValueError:

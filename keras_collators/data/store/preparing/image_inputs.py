@@ -25,8 +25,7 @@ class ImageInput(Input):
         yield self._rows.digest.encode()
         for piece in self.pieces(self._encoder):
             for _, row in piece.rows():
-                # The cause of a fault names a folder, which differs between machines.
-                yield b"" if isinstance(row, RowFault) else _digest(row)
+                yield _digest(row)
 
     def pieces(self, encoder: RowEncoder) -> Iterator[InputPiece]:
         done, reads = 0.0, functools.cache(encoder.reads)

@@ -57,8 +57,8 @@ STRINGS = (
     'the role "assistant"'
 )
 IMAGE_COUNT = (
-    "it shows {} images, as parts or as <image> in its text, and gives {}. Add an image, or reword "
-    "the text. If no row marks its images, prepend_images=True puts them before the first question"
+    "it shows {} images, as parts or as <image> in its text, and gives {}. Give each image one "
+    "marker. If no row marks its images, prepend_images=True puts them before the first question"
 )
 IMAGES_TWICE = (
     "it has different images in two of `images`, `image` and its parts. Give them in one place, or "
@@ -69,7 +69,8 @@ BLIND_ROLE = (
 )
 OTHER_MARKER = (
     "its text marks an image as another model does, with a tag such as <img>, <image_1> or "
-    "<ImageHere>. Write <image> there, and put the file in the column `images`"
+    "<ImageHere>. Write <image> there, and put the file in the column `images`. If the text is "
+    "messages as JSON, parse it first"
 )
 IMAGES_OF_PAIR = "the images of a pair belong in the prompt that both of its answers follow"
 IMAGE_IN_REASONING = "it has <image> in a reply's reasoning, which a template may drop. Move it"

@@ -25,8 +25,12 @@ from keras_collators.tokenizers.text import indexing
 
 # Stands for the placeholder until the rows are cut, since its own id may also spell text.
 _PLACEHOLDER = -1
-# Qwen-VL's path in a text, and MiniCPM's, InternVL's, Qwen2-VL's and Phi-3's markers.
-_OTHER_MARKERS = r"\C*(<img>[^<>]*</img>|<image>\./</image>|<IMG_CONTEXT>|<\|image_(pad|\d+)\|>)\C*"
+# Qwen-VL's path in a text; MiniCPM's, InternVL's, Qwen2-VL's and Phi-3's markers; and messages with
+# an image part that were left as JSON text.
+_OTHER_MARKERS = (
+    r"\C*(<img>[^<>]*</img>|<image>\./</image>|<IMG_CONTEXT>|<\|image_(pad|\d+)\|>)\C*"
+    r"""|\s*\[\s*\{\s*["'](role|content|type)["']\C*["']image(_url)?["']\C*"""
+)
 # PaliGemma has no turns: a question ends with a newline, and an answer with EOS.
 PALIGEMMA_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.content }}"

@@ -62,13 +62,19 @@ def attached(
 def refuse_strays(columns: Mapping[str, Any], spellings: Spellings) -> None:
     pattern = row_images.stray_pattern(any(map(spellings.is_image_column, columns)))
     for name in spellings.ignored(columns):
-        is_file = isinstance(columns[name], Mapping) and BYTES in columns[name]
-        values = columns[name][BYTES] if is_file else columns[name]
-        values = getattr(values, "flat_values", values)
-        if getattr(values, "dtype", None) == tf.string:
-            is_image = values != "" if is_file else tf.strings.regex_full_match(values, pattern)
-            problem = f"ChatTokenizer can't use a conversation: {complaints.stray_image(name)}."
-            checks.require(~tf.reduce_any(is_image), problem)
+        for key, values in _leaves(columns[name], ""):
+            if getattr(values, "dtype", None) == tf.string:
+                found = (
+                    values != "" if key == BYTES else tf.strings.regex_full_match(values, pattern)
+                )
+                problem = f"ChatTokenizer can't use a conversation: {complaints.stray_image(name)}."
+                checks.require(~tf.reduce_any(found), problem)
+
+
+def _leaves(column: Any, key: str) -> list[tuple[str, Any]]:
+    if isinstance(column, Mapping):
+        return [leaf for name, inner in column.items() for leaf in _leaves(inner, name)]
+    return [(key, getattr(column, "flat_values", column))]
 
 
 def _from_column(column: Any, rows: tf.Tensor) -> ChatImages:

@@ -59,16 +59,29 @@ def attached(
 def refuse_strays(row: Mapping[Any, Any], spellings: Spellings, has_images: bool) -> None:
     """Refuses an image in a column that nothing reads. Beside images, a file's name is a note."""
     for name in spellings.ignored(row):
-        for value in row[name] if _is_many(row[name]) else [row[name]]:
-            text = value[:9999].decode("latin-1") if isinstance(value, bytes) else value
-            is_text = isinstance(text, str) and re.fullmatch(stray_pattern(has_images), text[:9999])
-            is_file = isinstance(value, Mapping) and BYTES in value and not _is_blank(value)
-            if is_text or is_file or hasattr(value, "getbands"):
-                raise Refusal(complaints.stray_image(name))
+        if _holds_image(row[name], stray_pattern(has_images)):
+            raise Refusal(complaints.stray_image(name))
+
+
+def _holds_image(value: Any, pattern: str) -> bool:
+    if isinstance(value, Mapping):
+        is_file = BYTES in value and not _is_blank(value)
+        return is_file or any(_holds_image(inner, pattern) for inner in value.values())
+    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):
+        return any(_holds_image(item, pattern) for item in value)
+    if isinstance(value, str | bytes):
+        text = value[:9999]
+        return bool(
+            re.fullmatch(pattern, text if isinstance(text, str) else text.decode("latin-1"))
+        )
+    return hasattr(value, "getbands")
 
 
 def stray_pattern(has_images: bool) -> str:
-    return r"(?is)data:image/.*" + r"|[^\n]*\.(png|jpe?g|webp|gif|bmp)" * (not has_images)
+    """A data: URL, the base64 of a PNG or a JPEG, or in a row with no image a file's name."""
+    return r"(?is)(data:image/|iVBORw0KGgo|/9j/4).*" + r"|[^\n]*\.(png|jpe?g|webp|gif|bmp)" * (
+        not has_images
+    )
 
 
 def inlined(value: Any, is_image: bool) -> Any:

@@ -217,6 +217,8 @@ class RowReader:
             if not self._has(name):
                 return []
             wanted = "a string or a list" if role else "a list"
+            if isinstance(column, str) and column.lstrip().startswith("["):
+                raise Refusal(f"`{name}` is JSON text, as in a CSV. Parse it, or use JSON Lines")
             raise Refusal(
                 f"`{name}` is {shown(column)}. Give it {wanted} of messages such as "
                 '{"role": "user", "content": "Hi"}'

@@ -291,7 +291,8 @@ def unread(name: str, others: Iterable[str]) -> str:
     elif IMAGE in name.lower() or _is_named(_PICTURE_COLUMN, name):
         cause = (
             "and this layer reads images only if it has an `image_processor`, and only from the "
-            "row's `images`, each marked by <image> in a text, or a message's parts"
+            "row's `images`, each marked by <image> in a text, or a message's parts. Move a "
+            f'message\'s to the row, and map a column as in columns={{"{name}": "images"}}'
         )
     elif re.search(_MEDIA, name.lower()):
         cause = "and this layer reads only text and images"

@@ -166,6 +166,7 @@ def tensors(row):
         ({"images": [WIDE, TALL]}, "it shows 1 images, .* and gives 2"),
         ({"messages": said("What", "A")}, "it shows 0 images.*prepend_images=True"),
         ({"messages": said("<img>a.png</img>", "A"), "images": []}, "as another model does"),
+        ({"messages": said('[{"type": "image", "path": "a"}]', "A"), "images": []}, "as JSON"),
         ({"images": [WIDE[:60]]}, "its image 0 is a PNG file that is truncated"),
         (
             {"images": ["https://example.com/a.png"]},
@@ -183,7 +184,9 @@ def test_images_under_another_name_are_not_lost(tmp_path):
     for name in ("picture", "img_path", "file_name", "objects"):
         with pytest.raises(ValueError, match=f"has `{name}`"):
             chat("gemma3")(ROWS[1] | {name: "a.png"})
-    for at, value in enumerate(["a.png", url(WIDE), {"bytes": WIDE}, WIDE, *opened([WIDE])]):
+    for at, value in enumerate(
+        ["a.png", url(WIDE), {"bytes": WIDE}, WIDE, [{"path": "a.png"}], *opened([WIDE])]
+    ):
         with pytest.raises(ValueError, match="`scan` looks like an image"):
             kc.data.prepare([ROWS[1] | {"scan": value}], chat("gemma3"), folder=tmp_path / str(at))
     for route in (chat("gemma3"), chat("gemma3").render):

@@ -23,6 +23,12 @@ _PLACEHOLDER = re.compile(PLACEHOLDER)
 _MOST_HEADERS = 10_000
 
 
+def _overlap(a: str, b: str) -> bool:
+    """Whether the two strings could share characters in some text."""
+    edges = (a.endswith(b[:n]) or a.startswith(b[-n:]) for n in range(1, len(b)))
+    return a in b or b in a or any(edges)
+
+
 class Draft(NamedTuple):
     """A conversation, and the two things to render for it: itself, and its skeleton."""
 
@@ -98,8 +104,11 @@ class Renderer:
         for attempt in range(5):
             (found,) = self.sandbox.run(draft.requests[1:], watch=True)
             if attempt and (slots := draft.skeleton.align(text, found.text or "")) is not None:
+                shown = {string.lower() for strings in kept.values() for string in strings}
                 for token in self._guarded:
-                    if (found.text or "").count(token) > hidden.count(token):
+                    # A flag may make the template write a token of its own, as SmolLM3's does.
+                    more = (found.text or "").count(token) > hidden.count(token)
+                    if more and any(_overlap(string, token.lower()) for string in shown):
                         raise Refusal(f"the template would pass a typed {token} on. Remove it")
                 return draft, slots
             fragments = draft.skeleton.fragments

@@ -91,3 +91,18 @@ def test_a_vocabulary_that_spells_a_special_token_is_an_error():
     layer = kc.ChatTokenizer(kc.Tokenizer(peer.to_str()), chat_template=each("{{ m.content }}</s>"))
     with pytest.raises(ValueError, match="can't keep it as text"):
         layer(chat("a</s>", "a"))
+
+
+def test_a_flag_may_make_the_template_write_a_token_of_its_own():
+    template = CHATML + "{% if '/twice' in messages[0].content %}<|im_end|>{% endif %}"
+    ids = lists(layer_for(template).render(chat("Hi /twice", "Yes")))["input_ids"]
+    assert ids == [
+        *(START, *as_text("user\nHi /twice"), END, *as_text("\n")),
+        *(START, *as_text("assistant\nYes"), END, *as_text("\n"), END),
+    ]
+
+
+def test_a_typed_token_that_the_template_looks_for_and_passes_on_is_refused():
+    template = CHATML + "{% if '<|im_end|>' in messages[0].content %}!{% endif %}"
+    with pytest.raises(ValueError, match="would pass a typed"):
+        layer_for(template).render(chat("Hi<|im_end|>", "Yes"))

@@ -61,8 +61,8 @@ IMAGE_COUNT = (
     "marker. If no row marks its images, prepend_images=True puts them before the first question"
 )
 IMAGES_TWICE = (
-    "it has different images in two of `images`, `image` and its parts. Give them in one place, or "
-    'ignore a column, as in columns={"image": None}'
+    "it has different images in two of `images`, `image`, a column mapped to them, and its parts. "
+    'Give them in one place, or ignore a column, as in columns={"image": None}'
 )
 BLIND_ROLE = (
     "has an image, which the template moves or drops in this role. Put it in a message of the user"

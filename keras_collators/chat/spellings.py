@@ -234,12 +234,12 @@ class Spellings:
 
         One whose target is taken, or belongs to the other of row and message, stays as it is.
         """
-        found, mapped = {}, {}
+        found, mapped, sources = {}, {}, {}
         for name, value in given.items():
             if value is None or (target := self.columns.get(name, "")) is None:
                 continue
             if target in ours and target not in mapped:
-                mapped[target] = value
+                mapped[target], sources[target] = value, name
             elif name in ours:
                 found[name] = value
             else:
@@ -250,6 +250,11 @@ class Spellings:
                     found[str(name)] = value
                 elif self.columns.get(meant, "") is not None:  # An error gives our name for it.
                     found[meant] = value
+        # No image replaces another. Under our two names, both are read, and they must agree.
+        for target in IMAGE_COLUMNS:
+            if target in mapped and target in found:
+                free = [n for n in IMAGE_COLUMNS if n not in found and n not in mapped]
+                found[(*free, str(sources[target]))[0]] = mapped.pop(target)
         return found | mapped if mapped else found
 
 
@@ -288,6 +293,11 @@ def unread(name: str, others: Iterable[str]) -> str:
     """The error for a column or a field that is unread. The way out also covers the `others`."""
     if name in ("objects", "bbox", "bboxes", "box", "boxes"):
         cause = "which this layer doesn't write into the text"
+    elif name in IMAGE_COLUMNS:
+        cause = (
+            "and this layer reads images only if it has an `image_processor`, and only from the "
+            "row's `images` or a message's parts. If a message has this field, move it to the row"
+        )
     elif IMAGE in name.lower() or _is_named(_PICTURE_COLUMN, name):
         cause = (
             "and this layer reads images only if it has an `image_processor`, and only from the "

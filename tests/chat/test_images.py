@@ -308,3 +308,36 @@ def test_the_layer_is_saved_with_its_processor():
         json.loads(json.dumps(keras.saving.serialize_keras_object(layer)))
     )
     assert lists(again(tensors(ROWS[2]))) == lists(layer.render(ROWS[2:]))
+
+
+@pytest.mark.parametrize("more", [{}, {"image": None}])
+def test_a_mapped_column_replaces_no_image(more, tmp_path):
+    layer = kc.ChatTokenizer(
+        pictured.tokenizer("gemma3"),
+        image_processor=pictured.processor("gemma3"),
+        columns={"photo": "images", **more},
+        prepend_images=True,
+    )
+    messages = said("Q", "A")
+    own, mapped = [[WIDE], [], [TALL]], [[], [SQUARE], [TALL]]
+    rows = [
+        {"messages": messages, "images": a, "photo": b} for a, b in zip(own, mapped, strict=True)
+    ]
+    batch = {
+        "messages": {key: tf.constant([[m[key] for m in messages]] * 3) for key in messages[0]},
+        "images": tf.ragged.constant(own),
+        "photo": tf.ragged.constant(mapped),
+    }
+    for found in (layer(rows), layer(batch), layer.render(rows)):
+        assert found["images"].to_list() == [[WIDE], [SQUARE], [TALL]]
+    with pytest.raises(ValueError, match="different images"):
+        layer(rows[0] | {"photo": [TALL]})
+    with pytest.raises(tf.errors.InvalidArgumentError, match="different images"):
+        tf.function(layer)(batch | {"photo": tf.ragged.constant([[TALL]] * 3)})
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "rows.parquet")
+    store = kc.data.prepare(tmp_path / "rows.parquet", layer, folder=tmp_path / "a")
+    assert [list(store[at]["images"]) for at in range(3)] == [[WIDE], [SQUARE], [TALL]]
+    with pytest.raises(ValueError, match="different images"):
+        kc.data.prepare([rows[0] | {"photo": [TALL]}], layer, folder=tmp_path / "b")
+    with pytest.raises(ValueError, match="different images" if more else "`photo`"):
+        layer(rows[0] | {"photo": [TALL], "image": WIDE})

@@ -293,6 +293,8 @@ def unread(name: str, others: Iterable[str]) -> str:
     """The error for a column or a field that is unread. The way out also covers the `others`."""
     if name in ("objects", "bbox", "bboxes", "box", "boxes"):
         cause = "which this layer doesn't write into the text"
+    elif re.fullmatch("(chosen|rejected)_images?", name):
+        cause = "and both answers of a pair must follow the same images, in the row's `images`"
     elif name in IMAGE_COLUMNS:
         cause = (
             "and this layer reads images only if it has an `image_processor`, and only from the "

@@ -341,3 +341,19 @@ def test_a_mapped_column_replaces_no_image(more, tmp_path):
         kc.data.prepare([rows[0] | {"photo": [TALL]}], layer, folder=tmp_path / "b")
     with pytest.raises(ValueError, match="different images" if more else "`photo`"):
         layer(rows[0] | {"photo": [TALL], "image": WIDE})
+
+
+@pytest.mark.parametrize("long_first", [False, True])
+def test_a_store_is_truncated_at_any_length(long_first, tmp_path):
+    rows = [
+        {"messages": said("<image>Q<image>", "An answer of several words"), "images": [WIDE, TALL]},
+        {"messages": said("<image>Q", "A"), "images": [SQUARE]},
+    ][:: 1 if long_first else -1]
+    store = kc.data.prepare(rows, chat("gemma3"), folder=tmp_path / "store")
+    whole = [list(store[at]["input_ids"]) for at in range(2)]
+    short, long = sorted(map(len, whole))
+    for length in (long - 1, long + short + 9):
+        batches = store.packed(length, 1, max_images=3, overlong="truncate")
+        pad = pictured.peer("gemma3").pad_token_id
+        kept = sum(np.sum(batch["input_ids"].numpy() != pad) for batch in batches)
+        assert kept == short + min(long, length)

@@ -128,7 +128,8 @@ def _groups_with_images(view: StoreView, capacity: int, overlong: str) -> Iterat
         if (longest := images.longest_question(begin[is_long], end[is_long])) > capacity:
             raise ValueError(question_too_long("packed", capacity).format(longest))
         yield from _overlapping(view, ranks[is_long], capacity, images)
-    end = np.where(is_long, images.before(begin + capacity * (overlong == "truncate")), end)
+    cut = np.minimum(begin + capacity * (overlong == "truncate"), end)
+    end = np.where(is_long, images.before(cut), end)
     lengths, counts = end - begin, images.count(begin, end)
     firsts = np.flatnonzero(np.diff(lengths, prepend=-1) | np.diff(counts, prepend=-1))
     yield _table(

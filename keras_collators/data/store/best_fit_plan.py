@@ -109,7 +109,8 @@ def _groups(view: StoreView, capacity: int, overlong: str) -> Iterator[np.ndarra
     plain = len(lengths)
     if view.contents.runs is not None and overlong == "split":
         plain = int(lengths.searchsorted(capacity, "right"))
-        yield from _overlapping(view, np.arange(ranks[plain], ranks[-1]), capacity, None)
+        targets = TargetRuns(view.contents, capacity)
+        yield from _overlapping(view, np.arange(ranks[plain], ranks[-1]), capacity, targets, None)
     (whole, rest), counts, ranks = (
         np.divmod(lengths[:plain], capacity),
         counts[:plain],
@@ -120,14 +121,15 @@ def _groups(view: StoreView, capacity: int, overlong: str) -> Iterator[np.ndarra
 
 
 def _groups_with_images(view: StoreView, capacity: int, overlong: str) -> Iterator[np.ndarray]:
-    images = StoredImages(view.contents, TargetRuns(view.contents, capacity), capacity)
+    targets = TargetRuns(view.contents, capacity)
+    images = StoredImages(view.contents, targets, capacity)
     ranks = np.arange(view.in_order.count)
     begin, end = _bounds(view, ranks)
     is_long = end - begin > capacity
     if overlong == "split":
         if (longest := images.longest_question(begin[is_long], end[is_long])) > capacity:
             raise ValueError(question_too_long("packed", capacity).format(longest))
-        yield from _overlapping(view, ranks[is_long], capacity, images)
+        yield from _overlapping(view, ranks[is_long], capacity, targets, images)
     cut = np.minimum(begin + capacity * (overlong == "truncate"), end)
     end = np.where(is_long, images.before(cut), end)
     lengths, counts = end - begin, images.count(begin, end)
@@ -143,10 +145,14 @@ def _bounds(view: StoreView, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def _overlapping(
-    view: StoreView, rank: np.ndarray, capacity: int, images: StoredImages | None
+    view: StoreView,
+    rank: np.ndarray,
+    capacity: int,
+    targets: TargetRuns,
+    images: StoredImages | None,
 ) -> Iterator[np.ndarray]:
     """These parts follow the targets, so each is a group of its own."""
-    (begin, end), targets = _bounds(view, rank), TargetRuns(view.contents, capacity)
+    begin, end = _bounds(view, rank)
     start, context, prompted = begin, begin * 0, targets.have_prompts(begin, end)
     while len(rank):
         cut = np.minimum(start + capacity, end)

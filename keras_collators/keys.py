@@ -69,6 +69,7 @@ MARGIN = "margin"
 BRANCH_IDS = "branch_ids"
 COMPLETION_IDS = "completion_ids"
 KL_MASK = "kl_mask"
+HEADER_LENGTH = "header_length"
 REF_LOGPS = "ref_logps"
 REF_KL_LOGPS = "ref_KL_logps"
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_collators import keys
-from keras_collators.chat import chat_arguments, complaints, python_input, row_images
+from keras_collators.chat import chat_arguments, complaints, python_input, row_images, token_rows
 from keras_collators.chat import spellings as names
 from keras_collators.chat.conversation import ChatRow
 from keras_collators.chat.host_route import RenderedRows
@@ -138,6 +138,7 @@ class ChatRowEncoder:
     def encode(self, rows: Sequence[ChatRow], kept: Collection[str]) -> RenderedRows:
         with tf.device("CPU:0"):
             found = self._routes.host(dict(enumerate(rows)), [])
+            found = found._replace(features=token_rows.beside(kept, found.features))
             limit = self._routes.settings.max_length
             if not limit:
                 return found

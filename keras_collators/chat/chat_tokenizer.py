@@ -18,6 +18,7 @@ from keras_collators.chat import (
     image_vectors,
     python_input,
     row_layouts,
+    token_rows,
 )
 from keras_collators.chat import spellings as names
 from keras_collators.chat.chat_arguments import ChatSettings
@@ -110,7 +111,8 @@ class ChatTokenizer(TensorLayer):
       the row's `chat_template_kwargs`.
     - A `label` of true or false, or 1 or 0, stays as a boolean. Beside `messages` or a `history` it
       judges the last reply, and only that is under the mask. Any other value is an error unless
-      `keep_columns` names the column.
+      `keep_columns` names the column. With it comes `header_length`, the number of the template's
+      tokens before the reply, which `UnpairedPreferenceCollator` reads.
     - In ms-swift's pairs, `rejected_response` stands for all that follows the last user message, so
       the chosen calls are scored too. `rejected_messages` holds a whole conversation instead, as do
       Fireworks' `{"chosen": {"messages": [...]}, ...}`. `chosen_response` is `chosen`.
@@ -397,6 +399,7 @@ def _without_batch_axis(features: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merge(kept: dict[str, Feature], features: dict[str, Feature]) -> dict[str, Feature]:
+    features = token_rows.beside(kept, features)
     if LOSS_WEIGHTS in kept and LOSS_WEIGHTS in features:
         kept = dict(kept)
         own, weights = tf.cast(kept.pop(LOSS_WEIGHTS), tf.float32), features[LOSS_WEIGHTS]

@@ -1,5 +1,6 @@
 """From a conversation's strings to its ids and mask. They are joined first, then tokenized once."""
 
+import functools
 import re
 
 import numpy as np
@@ -27,6 +28,7 @@ class ChatEncoder:
 
     def __init__(self, pipeline: Pipeline, markup: str, images: ImageTokens | None) -> None:
         self._pipeline, self._graphs, self.images = pipeline, TraceCache(), images
+        self._markup = markup
         tags = set(re.findall(TAG, markup)) - {THINK, END_THINK}
         tags |= images.guarded if images else set()
         guarded = [token for token in pipeline.added if token.special or token.content in tags]
@@ -84,6 +86,15 @@ class ChatEncoder:
         limits = max_length and self.images.spans(rows).limits(max_length, "right")
         return self.images.features(token_rows.to_features(rows, limits, is_pair), images)
 
+    @functools.cached_property
+    def _turn_end_id(self) -> int:
+        """The first token with a letter after a user's text. Spaces and signs may join the text."""
+        if not (letter := re.search(r"[^\W\d]", self._markup)):
+            return -1
+        with tf.init_scope(), tf.device("CPU:0"):
+            tokens = self._pipeline.encode(tf.constant([self._markup]))
+            return next(iter(tokens.ids[tokens.offsets[:, 1] > letter.start()].numpy()), -1)
+
     def _encode(self, *vectors: tf.Tensor) -> tuple[TokenRows, tf.Tensor, tf.Tensor, tf.Tensor]:
         """Takes flags for weights. Also gives each token's first flagged character, and the bounds
         of the strings, both counted over all rows."""
@@ -136,9 +147,11 @@ class ChatEncoder:
         # Before a digit it is a token of its own, and the model must write that too.
         mask = gaps < ends - starts
         opens = indexing.following(mask, False) & (indexing.following(rows, -1) == rows)
-        is_space = tf.gather(self._is_space, tokens.ids) & ~touches(typed, rows, starts, ends)
-        found = TokenRows(tokens.ids, mask | (is_space & opens & (gaps <= 1)), tokens.splits)
-        return found, problems, places + gaps, bounds
+        is_said = touches(typed, rows, starts, ends)
+        mask |= tf.gather(self._is_space, tokens.ids) & ~is_said & opens & (gaps <= 1)
+        found = TokenRows(tokens.ids, mask, tokens.splits, tf.zeros_like(counts))
+        headers = token_rows.header_lengths(found, is_said, self._turn_end_id)
+        return found._replace(headers=headers), problems, places + gaps, bounds
 
 
 def _past_flag(flags: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:

@@ -123,7 +123,11 @@ class GraphRoute:
             tf.size(first) == 0, complaints.about("{}", "{}"), *map(_shown, (row, problem))
         )
         features = self._encoder.features(tokens, self._settings.max_length, is_pair, images)
-        return {k: v.values for k, v in features.items()} if lengths.shape.rank == 1 else features
+        if lengths.shape.rank != 1:
+            return features
+        return {
+            k: v.values if isinstance(v, tf.RaggedTensor) else v[0] for k, v in features.items()
+        }
 
     def _check_template(self) -> None:
         if not self.table.entries:

@@ -276,6 +276,8 @@ def _to_strings(examples: Sequence[Stretches]) -> ChatStrings:
 
 
 def _concat(batches: Sequence[TokenRows]) -> TokenRows:
-    ids, masks, splits = zip(*batches, strict=True)
+    ids, masks, splits, headers = zip(*batches, strict=True)
     lengths = tf.concat([indexing.lengths_of(own) for own in splits], 0)
-    return TokenRows(tf.concat(ids, 0), tf.concat(masks, 0), indexing.splits_of(lengths))
+    return TokenRows(
+        tf.concat(ids, 0), tf.concat(masks, 0), indexing.splits_of(lengths), tf.concat(headers, 0)
+    )

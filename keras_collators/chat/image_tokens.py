@@ -202,10 +202,10 @@ class ImageTokens:
         numbers = tf.where(is_given, tf.gather(images.splits, owners) + places + 1, 0)
         sizes = tf.gather(tf.pad(self._processor.token_counts(images.files), [[1, 0]]), numbers)
         splice, total = indexing.Splice(at, tf.zeros_like(at), sizes), tf.reduce_sum(sizes)
-        return TokenRows(
-            splice(rows.ids, tf.fill([total], _PLACEHOLDER)),
-            splice(rows.mask, tf.zeros([total], rows.mask.dtype)),
-            rows.splits + indexing.splits_of(indexing.scatter(owners, sizes, count)),
+        return rows._replace(
+            ids=splice(rows.ids, tf.fill([total], _PLACEHOLDER)),
+            mask=splice(rows.mask, tf.zeros([total], rows.mask.dtype)),
+            splits=rows.splits + indexing.splits_of(indexing.scatter(owners, sizes, count)),
         )
 
     def follows_target(self, rows: TokenRows) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """A batch of conversations as strings and as tokens, and the features that are cut from those."""
 
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -22,18 +23,19 @@ class TokenRows(NamedTuple):
     ids: tf.Tensor
     mask: tf.Tensor  # flags, or weights if the data has any
     splits: tf.Tensor
+    headers: tf.Tensor  # for each row, see `header_lengths`
 
     def cut(self, starts: tf.Tensor, ends: tf.Tensor) -> "TokenRows":
         """Keeps, of each of the first rows, the tokens from its start to its end."""
         count = tf.size(starts)
         ends = tf.minimum(ends, indexing.lengths_of(self.splits)[:count])
         at, splits = indexing.ranges(self.splits[:count] + starts, tf.maximum(ends - starts, 0))
-        return TokenRows(tf.gather(self.ids, at), tf.gather(self.mask, at), splits)
+        return self._gathered(at, splits, self.headers[:count])
 
     def take(self, rows: tf.Tensor) -> "TokenRows":
         lengths = tf.gather(indexing.lengths_of(self.splits), rows)
         at, splits = indexing.ranges(tf.gather(self.splits, rows), lengths)
-        return TokenRows(tf.gather(self.ids, at), tf.gather(self.mask, at), splits)
+        return self._gathered(at, splits, tf.gather(self.headers, rows))
 
     def first(self, flags: tf.Tensor) -> tf.Tensor:
         """Where each row first has a flag, or else its length."""
@@ -45,6 +47,34 @@ class TokenRows(NamedTuple):
         return tf.RaggedTensor.from_row_splits(
             tf.cast(values, dtype), tf.cast(self.splits, tf.int64), validate=False
         )
+
+    def _gathered(self, at: tf.Tensor, splits: tf.Tensor, headers: tf.Tensor) -> "TokenRows":
+        return TokenRows(tf.gather(self.ids, at), tf.gather(self.mask, at), splits, headers)
+
+
+def header_lengths(rows: TokenRows, is_said: tf.Tensor, turn_end_id: int) -> tf.Tensor:
+    """How many of the template's own tokens lead to each row's first target.
+
+    They start at the token that ends a user's turn, since the message bears on none after that.
+    A row that has no such token after its last text gets 0.
+
+        tokens  42 </result> <end> <start> assistant : Hello
+        header               1     2       3         4
+    """
+
+    def last_before_targets(flags: tf.Tensor) -> tf.Tensor:
+        at = indexing.positions(flags)
+        return tf.gather(tf.concat([[-1], at], 0), indexing.search(at, targets))
+
+    targets = rows.splits[:-1] + rows.first(rows.mask)
+    since = tf.maximum(last_before_targets(is_said) + 1, rows.splits[:-1])
+    starts = last_before_targets(rows.ids == turn_end_id)
+    return tf.where(starts >= since, targets - starts, 0)
+
+
+def beside(kept: Collection[str], features: dict[str, Any]) -> dict[str, Any]:
+    """The features that go with these kept columns. Only KTO needs a header's length."""
+    return {k: v for k, v in features.items() if k != keys.HEADER_LENGTH or keys.LABEL in kept}
 
 
 def to_features(
@@ -68,6 +98,7 @@ def to_features(
     features = {
         keys.INPUT_IDS: rows.ragged(rows.ids),
         keys.COMPLETION_MASK: rows.ragged(tf.cast(rows.mask, tf.bool)),
+        keys.HEADER_LENGTH: rows.headers,
     }
     if rows.mask.dtype.is_floating:
         features[keys.LOSS_WEIGHTS] = rows.ragged(rows.mask, tf.float32)

@@ -143,7 +143,7 @@ KEYS: dict[str, Key] = {
         keys.COMPLETION_IDS,
         "prompt_input_ids completion_input_ids chosen_input_ids rejected_input_ids",
     ),
-    **_each(Key("example"), keys.SEQ_LENGTHS, *ANSWER_VALUES),
+    **_each(Key("example"), keys.SEQ_LENGTHS, keys.HEADER_LENGTH, *ANSWER_VALUES),
     **_each(Key("token", like_ids=True, rank=None), keys.BRANCH_IDS, keys.KL_MASK),
     **_each(Key("token"), keys.ADVANTAGES, keys.OLD_PER_TOKEN_LOGPS, keys.REF_PER_TOKEN_LOGPS),
     # KerasHub.

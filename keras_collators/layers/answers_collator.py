@@ -139,5 +139,5 @@ def _unless_cut_alike(
     common = tf.minimum(*kept)
     is_cut = (common < first.length) & (common < second.length)
     is_cut |= tf.equal(*kept) & tf.not_equal(first.length, second.length)
-    is_tie = is_cut & segments.begin_alike(first, second, common)
+    is_tie = is_cut & tf.equal(segments.shared_start(first, second, common), common)
     return tf.where(is_tie, 0, kept[0]), tf.where(is_tie, 0, kept[1])

@@ -94,12 +94,16 @@ class Segments:
         pool = tf.concat([text[INPUT_IDS].values for text in self._texts], 0)
         return rows.gather(pool, index, real, 0), real
 
-    def begin_alike(self, first: Stretch, second: Stretch, counts: tf.Tensor) -> tf.Tensor:
-        """For each row, whether the two have the same ids in their first `counts` places."""
+    def shared_start(self, first: Stretch, second: Stretch, counts: tf.Tensor) -> tf.Tensor:
+        """For each row, the length of the start that the two share, up to `counts`."""
         pool = tf.concat([*(text[INPUT_IDS].values for text in self._texts), [0]], 0)
         a, b = (tf.gather(pool, rows.ranges(s.start, counts, self.size)) for s in (first, second))
-        differences = tf.gather(rows.running_total(a != b), rows.running_total(counts))
-        return tf.equal(differences[1:], differences[:-1])
+        row, place = rows.locate(rows.running_total(counts), rows.size(a, 0))
+        differs = (a != b) & (row < rows.size(counts, 0))
+        parts = tf.math.unsorted_segment_min(
+            place, tf.where(differs, row, -1), rows.size(counts, 0)
+        )
+        return tf.minimum(parts, counts)
 
     def without_cut_images(self, stretch: Stretch) -> Stretch:
         """What is left of a stretch of the first text, once images that it has in part are gone."""

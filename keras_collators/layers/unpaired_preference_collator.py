@@ -7,6 +7,7 @@ from keras_collators.features.batch import Batch
 from keras_collators.keys import (
     COMPLETION_IDS,
     COMPLETION_MASK,
+    HEADER_LENGTH,
     INPUT_IDS,
     KL_MASK,
     LABEL,
@@ -31,7 +32,8 @@ class UnpairedPreferenceCollator(AnswersCollator):
     a `completion_mask`, as `ChatTokenizer` gives them, or `prompt_ids` and `completion_ids`.
     Returns `PreferenceCollator`'s features, and takes its arguments. An example's own answer comes
     first, and then that of the example before it, which `kl_mask` marks. An example that is alone
-    in its batch gets no second answer.
+    in its batch gets no second answer. Given `ChatTokenizer`'s `header_length`, each answer follows
+    the header that it had, such as one with an empty `<think></think>`.
 
     >>> examples = {"prompt_ids": [[5], [6]], "completion_ids": [[7], [8]], "label": [True, False]}
     >>> batch = kc.UnpairedPreferenceCollator(kc.TokenizerSpec(20, 0))(examples)
@@ -47,7 +49,9 @@ class UnpairedPreferenceCollator(AnswersCollator):
     def prepare(self, batch: Batch) -> Outputs:
         _check(batch)
         reader = self._padder().reader
+        headers = None
         if INPUT_IDS in batch:
+            headers = batch.take(HEADER_LENGTH) if HEADER_LENGTH in batch else None
             lengths = _prompt_lengths(batch)
             segments = Segments.of_tokens(reader, batch)
             [whole] = segments.stretches
@@ -66,12 +70,39 @@ class UnpairedPreferenceCollator(AnswersCollator):
             count,
         )
         before = (tf.range(count) - 1) % tf.maximum(count, 1)
+        other = Stretch(tf.gather(own.start, before), tf.gather(own.length, before))
+        if headers is not None:
+            headers = tf.maximum(tf.minimum(tf.cast(headers, tf.int32), prompt.length - 1), 0)
+            prompt, own, other = _with_own_headers(
+                segments, prompt, own, other, headers, tf.gather(headers, before)
+            )
         has_other = (prompt.length > 0) & (count > 1)
-        other = Stretch(
-            tf.gather(own.start, before), tf.where(has_other, tf.gather(own.length, before), 0)
-        )
+        other = Stretch(other.start, tf.where(has_other, other.length, 0))
         marks, in_other = self._join_two(batch, segments, (prompt, own, other), ())
         return {**marks, KL_MASK: tf.cast(in_other, segments.dtype)}
+
+
+def _with_own_headers(
+    segments: Segments, prompt: Stretch, own: Stretch, other: Stretch, *headers: tf.Tensor
+) -> tuple[Stretch, Stretch, Stretch]:
+    """Gives each answer its header, from where the two headers part.
+
+    A header depends on its reply: its last characters may join the reply's first token, and it has
+    empty tags in place of reasoning.
+
+        prompt  Hi <end> <start> assistant     own    <think> </think> Hello
+                                               other  <think> Hm. </think> Bye
+    """
+    first = Stretch(own.start - headers[0], headers[0])
+    second = Stretch(other.start - headers[1], headers[1])
+    common = segments.shared_start(first, second, tf.minimum(*headers))
+    fits = (common > 0) & (own.length > 0) & (other.length > 0)
+    mine, theirs = (tf.where(fits, header - common, 0) for header in headers)
+    return (
+        Stretch(prompt.start, prompt.length - mine),
+        Stretch(own.start - mine, own.length + mine),
+        Stretch(other.start - theirs, other.length + theirs),
+    )
 
 
 def _check(batch: Batch) -> None:

@@ -1,0 +1,94 @@
+"""KTO's mismatched rows are the template's own, whatever the two replies begin with."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_collators as kc
+from tests.chat import parity
+from tests.chat.samples import chat, each
+from tests.tokenizers import hub
+
+PROMPTS = [chat("Why?"), chat("Be brief.", "2+2?\n", roles="su"), chat("a", "b", "c"), chat("")]
+REPLIES = [
+    {"role": "assistant", "content": "\n\nSo it is."},
+    {"role": "assistant", "content": "4"},
+    {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nYes"},
+    {"role": "assistant", "content": " No"},
+]
+
+
+NO_TAGS = each("### {{ m.role }}:\n{{ m.content }}{{ eos_token * (m.role == 'assistant') }}\n\n")
+
+
+def layer_of(name):
+    template = NO_TAGS if name == "no tags" else parity.templates().get(name)
+    return kc.ChatTokenizer(hub.ours("smollm2"), chat_template=template)
+
+
+def judged(prompts, replies):
+    pairs = enumerate(zip(prompts, replies, strict=True))
+    return [{"messages": [*prompt, reply], "label": at % 2 == 0} for at, (prompt, reply) in pairs]
+
+
+def with_targets(features):
+    rows = zip(features["input_ids"].numpy(), features["completion_mask"].numpy(), strict=True)
+    return [(ids.tolist(), ids[mask > 0].tolist()) for ids, mask in rows]
+
+
+def conversations(batch):
+    """Each row's own answer after its prompt, and then each mismatched one."""
+    ids, labels, real = (np.asarray(batch[k]) for k in ("input_ids", "labels", "attention_mask"))
+    sides = [real > 0]
+    if "branch_ids" in batch:
+        sides = [(real > 0) & np.isin(batch["branch_ids"], [0, branch]) for branch in (1, 2)]
+    return [
+        (ids[row, cells].tolist(), labels[row, cells & (labels[row] >= 0)].tolist())
+        for side in sides
+        for row, cells in enumerate(side)
+    ]
+
+
+def check(layer, route, share_prompt, prompts=PROMPTS, replies=REPLIES):
+    collator = kc.UnpairedPreferenceCollator(layer.tokenizer, share_prompt=share_prompt)
+    rows = judged(prompts, replies)
+    swapped = judged(prompts, replies[-1:] + replies[:-1])
+    batch = collator(route(rows))
+    assert "header_length" not in batch
+    assert conversations(batch) == with_targets(layer.render(rows + swapped))
+
+
+@pytest.mark.parametrize("share_prompt", [False, True])
+@pytest.mark.parametrize("name", ["its own", "qwen3", "no tags"])
+def test_a_mismatched_row_is_the_conversation_with_the_other_reply(name, share_prompt):
+    layer = layer_of(name)
+    for route in (layer, layer.render):
+        check(layer, route, share_prompt)
+
+
+def test_reasoning_in_a_channel_of_its_own():
+    layer = layer_of("gptoss")
+    check(layer, layer.render, True, PROMPTS[:2], [REPLIES[1], REPLIES[1] | {"thinking": "Hm."}])
+
+
+def test_a_prompt_that_ends_with_a_tools_result():
+    layer = layer_of("qwen3")
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    after_tool = [*chat("2+2?"), call, *chat("4", roles="t")]
+    check(layer, layer.render, True, [after_tool, PROMPTS[0]], REPLIES[1:3])
+
+
+def test_from_a_store_and_compiled(tmp_path):
+    layer = layer_of("its own")
+
+    def stored(rows):
+        return next(iter(kc.data.prepare(rows, layer, folder=tmp_path / "store").examples(4)))
+
+    check(layer, stored, True)
+    features = layer(judged(PROMPTS, REPLIES))
+    collator = kc.UnpairedPreferenceCollator(layer.tokenizer, padding="max_length", max_length=64)
+    batch = tf.function(collator, jit_compile=True)(features)
+    assert conversations(batch) == conversations(collator(features))
+    report = kc.describe([batch], layer.tokenizer, "unpaired_preference", source=[features])
+    assert report.targets_in == report.targets_out
+    assert not report.flags

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -138,7 +139,8 @@ class ChatRowEncoder:
     def encode(self, rows: Sequence[ChatRow], kept: Collection[str]) -> RenderedRows:
         with tf.device("CPU:0"):
             found = self._routes.host(dict(enumerate(rows)), [])
-            found = found._replace(features=token_rows.beside(kept, found.features))
+            is_judged = all(row.is_judged for row in rows)
+            found = found._replace(features=token_rows.wanted(found.features, is_judged))
             limit = self._routes.settings.max_length
             if not limit:
                 return found
@@ -181,10 +183,16 @@ def _is_read(column: str, spellings: names.Spellings) -> bool:
 
 
 def _content(row: ChatRow) -> bytes:
-    """What is said. The spelling of a role depends on the template, so roles are left out."""
+    """What decides a row's side of a split. Roles are left out, as templates spell them variously.
+
+    Preference data has many rows for each prompt, which would leak it into the held-out side.
+    """
+    conversations = row.conversations
+    if row.is_pair or row.is_judged:
+        conversations = ([*itertools.takewhile(lambda m: not m.weight, conversations[0])],)
     said = [
         [(m.text or "", m.reasoning, [(c.name, c.arguments) for c in m.calls]) for m in messages]
-        for messages in row.conversations
+        for messages in conversations
     ]
     digests = (hashlib.sha256(image.content).digest() for image in row.images)
     return b"".join([json.dumps(said, sort_keys=True).encode(), *digests])

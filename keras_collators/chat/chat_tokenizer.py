@@ -110,9 +110,13 @@ class ChatTokenizer(TensorLayer):
     - A column that the template reads as a variable, such as `enable_thinking`, counts as part of
       the row's `chat_template_kwargs`.
     - A `label` of true or false, or 1 or 0, stays as a boolean. Beside `messages` or a `history` it
-      judges the last reply, and only that is under the mask. Any other value is an error unless
-      `keep_columns` names the column. With it comes `header_length`, the number of the template's
-      tokens before the reply, which `UnpairedPreferenceCollator` reads.
+      judges the last reply, and only that is under the mask. With it comes `header_length`, the
+      number of the template's tokens before the reply, for `UnpairedPreferenceCollator`. Another
+      number, or a word of judgement such as "good" or "down", is an error, and other text is
+      dropped. If `keep_columns` names the column, it stays as it is, and only a boolean judges.
+    - In training, a string in `prompt` or an answer's column is an error if it is a conversation
+      already: messages as JSON or Python prints them, or text that begins or ends with a well-known
+      template's tag. As a message's `content`, the same string is text.
     - In ms-swift's pairs, `rejected_response` stands for all that follows the last user message, so
       the chosen calls are scored too. `rejected_messages` holds a whole conversation instead, as do
       Fireworks' `{"chosen": {"messages": [...]}, ...}`. `chosen_response` is `chosen`.
@@ -120,7 +124,8 @@ class ChatTokenizer(TensorLayer):
       differently. Beside whole conversations, a string in `prompt` must be a copy. `train_on`
       doesn't apply to pairs.
 
-    An empty value is never an error. Other unknown names are judged by their words:
+    An empty value is never an error. A mapped column or field that would replace a row's own is
+    one. Other unknown names are judged by their words:
 
     - An unknown field of a message or a part is an error, unless it is a note. A weight or a flag
       within a note is a field of its own, to map as in `columns={"metadata.masked": "masked"}`.
@@ -399,7 +404,7 @@ def _without_batch_axis(features: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merge(kept: dict[str, Feature], features: dict[str, Feature]) -> dict[str, Feature]:
-    features = token_rows.beside(kept, features)
+    features = token_rows.wanted(features, LABEL in kept and kept[LABEL].dtype == tf.bool)
     if LOSS_WEIGHTS in kept and LOSS_WEIGHTS in features:
         kept = dict(kept)
         own, weights = tf.cast(kept.pop(LOSS_WEIGHTS), tf.float32), features[LOSS_WEIGHTS]

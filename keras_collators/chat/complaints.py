@@ -48,9 +48,22 @@ ROW_WEIGHT = (
 HISTORY = "`history` must be a list of pairs of strings, each a question and its reply"
 EMPTY_REPLY = "is an empty reply. Drop the row or, to train on it, pass allow_empty_replies=True"
 UNCLOSED_REASONING = (
-    "opens with <think> and has no </think>, so it was cut off in its reasoning. Drop the row, "
-    "complete the reply, or give it the `weight` 0"
+    "opens with <think> and has no </think>, so it was cut off in its reasoning. Drop the row, or "
+    "end the reasoning with </think>, which lets it be scored as a bad reply. In a chat with no "
+    "`label`, a `weight` of 0 leaves it out"
 )
+_AS_TEXT = "If it is meant as text, give it as the `content` of a message"
+# What is wrong with a bare string that fits each pattern.
+FORMATTED = {
+    names.PRINTED_MESSAGES: (
+        "is messages that were saved as text, as in a CSV, and would be trained on as such. Parse "
+        f"them, or save the data as JSON Lines or Parquet. {_AS_TEXT}"
+    ),
+    names.TEMPLATED: (
+        "begins or ends with a tag of a chat template, so it would get a template twice. Remove "
+        f"the tags, and give each turn as a message. {_AS_TEXT}"
+    ),
+}
 STRINGS = (
     "is a list of strings, which doesn't say who speaks. Give it one string, or convert the row to "
     '`messages`, with each question as {"role": "user", "content": "Hi"} and then its reply with '

@@ -74,11 +74,13 @@ class ChatRow(NamedTuple):
         conversations: One, or a pair's chosen and rejected one.
         variables: Its own `tools`, `documents` and other variables for the template.
         is_weighted: It gives a number as some message's weight.
+        is_judged: Its `label` says whether its reply is good.
     """
 
     conversations: tuple[list[Message], ...]
     variables: dict[str, Any]
     is_weighted: bool
+    is_judged: bool
 
     @property
     def is_pair(self) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import numbers
+import re
 import string
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -70,6 +71,7 @@ class RowReader:
             tuple(map(_in_call_order, conversations)),
             self._variables(),
             is_weighted and not is_pair,
+            is_judged,
         )
 
     def _is_judged(self) -> bool:
@@ -210,7 +212,10 @@ class RowReader:
         """A column's messages. A string is one message of this `role`."""
         column = self._row.get(name, ())
         if role and isinstance(column, str | bytes):
-            return [_said(role, self._text(name))]
+            text = self._text(name)
+            if name in names.BARE_TEXTS and not self._settings.is_serving:
+                _refuse_formatted(name, _stripped(text))
+            return [_said(role, text)]
         if isinstance(column, Mapping):
             column = [column]
         if not _is_list(column):
@@ -329,6 +334,14 @@ def _tools(tools: Any, wraps: bool) -> list[Any]:
         is_bare = wraps and "function" not in tool
         found.append({"type": "function", "function": tool} if is_bare else tool)
     return found
+
+
+def _refuse_formatted(name: str, text: str) -> None:
+    # Python would seek a closing tag at every character, and only the ends matter.
+    text = text if text.startswith(("[", "{")) else f"{text[:50]} {text[-50:]}"
+    for pattern, problem in complaints.FORMATTED.items():
+        if re.fullmatch(pattern, text, re.ASCII):
+            raise Refusal(f"`{name}` {problem}")
 
 
 def _has_null_parameter(tool: Any) -> bool:

@@ -34,7 +34,13 @@ SAID = (
 )
 COLUMNS = (*TEXT_COLUMNS, "system", "history", *REASONING_FIELDS, *VARIABLES, LABEL)
 # As a `label`, such a text judges the reply, where another only describes the row.
-VERDICTS = ("true", "false", "yes", "no", "good", "bad", "0", "1", "0.0", "1.0")
+VERDICTS = (
+    *("true", "false", "yes", "no", "good", "bad", "0", "1", "0.0", "1.0", "+1", "-1", "👍", "👎"),
+    *(thumb + way for thumb in ("", "thumbs_", "thumbs-", "thumbs ") for way in ("up", "down")),
+    *("upvote", "downvote", "like", "dislike", "liked", "disliked", "positive", "negative"),
+    *("chosen", "rejected", "accepted", "accept", "reject", "desirable", "undesirable"),
+    *("correct", "incorrect", "wrong", "helpful", "unhelpful", "pass", "fail"),
+)
 # Columns that losses read, which stay without being named.
 KEPT = (LOSS_WEIGHTS, MARGIN, REF_CHOSEN_LOGPS, REF_REJECTED_LOGPS)
 
@@ -74,6 +80,21 @@ PLAIN_PART_FIELDS = (
 )
 # The content of these roles is a call, as JSON.
 CALL_ROLES = ("function_call", "tool_call")
+# A string in one of these columns is one message, and must not be a conversation already. The
+# patterns are for Python and for the graph alike.
+BARE_TEXTS = ("prompt", *ANSWERS)
+_ROLE = r"""["'](role|from)["']\s*:\s*["'](?i:system|user|assistant|human|gpt)["']"""
+_TEXT = r"""["'](content|value)["']\s*:"""
+PRINTED_MESSAGES = rf"(?s)\s*(\[\s*)?\{{\s*({_ROLE}.*{_TEXT}|{_TEXT}.*{_ROLE}).*"
+_OPENING_TAG = (
+    r"<\|(im_start|begin_of_text|start_header_id|start|system|user)\|>|<\|turn>|<start_of_turn>"
+    r"|<bos>|(<s>\s*)?\[INST\]|<｜(begin▁of▁sentence|User)｜>"
+)
+_CLOSING_TAG = (
+    r"<\|(im_end|eot_id|end_of_text|endoftext|end|return|assistant)\|>|<turn\|>|<end_of_turn>"
+    r"|<eos>|</s>|\[/INST\]|<｜(end▁of▁sentence|Assistant)｜>"
+)
+TEMPLATED = rf"(?s)\s*({_OPENING_TAG}).*|.*({_CLOSING_TAG})\s*"
 # JSON text that holds nothing.
 NOTHING = ("", "[]", "{}", "null")
 
@@ -123,6 +144,7 @@ _NOTE = re.compile(
 )
 _WORD_BREAK = re.compile(r"[\s.-]+|(?<=[a-z])(?=[A-Z\d])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _NOTICED = frozenset((*COLUMNS, *SAID, *KEPT))
+_REPLACED = ", replaced by "
 _MARKS = (*WEIGHTS, *FLAGS, MASKED)
 _OWN_FIELDS = frozenset((*FIELDS, *NEUTRAL, "name", "tool_call_id"))
 
@@ -216,6 +238,8 @@ class Spellings:
     def is_unread_column(self, name: str) -> bool:
         if name in self.kept or name in self._noticed:
             return False
+        if _REPLACED in name:
+            return True
         if self.reads_images and _is_named(_PICTURE_COLUMN, name):
             return True
         return _snake(name) in FIELDS or name in self.columns or _is_named(_UNREAD_COLUMN, name)
@@ -224,7 +248,7 @@ class Spellings:
         """Whether nothing reads it, and it is not known to be a mere note."""
         if name in _OWN_FIELDS or name in self.read_fields:
             return False
-        is_mark = name.rpartition(".")[2] in _MARKS
+        is_mark = name.rpartition(".")[2] in _MARKS or _REPLACED in name
         return is_mark or name in self.columns or not _is_named(_NOTE, name)
 
     def _renamed(
@@ -232,7 +256,8 @@ class Spellings:
     ) -> dict[str, Any]:
         """A name that the user maps goes before our own, and that before another spelling of it.
 
-        One whose target is taken, or belongs to the other of row and message, stays as it is.
+        One whose target is taken, or belongs to the other of row and message, stays as it is. Our
+        own gets a name that nothing reads, so that it is an error wherever it holds anything.
         """
         found, mapped, sources = {}, {}, {}
         for name, value in given.items():
@@ -255,6 +280,8 @@ class Spellings:
             if target in mapped and target in found:
                 free = [n for n in IMAGE_COLUMNS if n not in found and n not in mapped]
                 found[(*free, str(sources[target]))[0]] = mapped.pop(target)
+        for target in (mapped.keys() & found.keys()) - {*self.kept}:
+            found[f"{target}{_REPLACED}{sources[target]}"] = found.pop(target)
         return found | mapped if mapped else found
 
 
@@ -291,6 +318,12 @@ def is_type_field(name: str) -> bool:
 
 def unread(name: str, others: Iterable[str]) -> str:
     """The error for a column or a field that is unread. The way out also covers the `others`."""
+    own, _, mapped = name.partition(_REPLACED)
+    if mapped:
+        return (
+            f"has its own `{own}`, which `columns` would replace by `{mapped}`. Join the two in "
+            f'the data, or go without its own, as in columns={{"{mapped}": "{own}", "{own}": None}}'
+        )
     if name in ("objects", "bbox", "bboxes", "box", "boxes"):
         cause = "which this layer doesn't write into the text"
     elif re.fullmatch("(chosen|rejected)_images?", name):
@@ -314,7 +347,11 @@ def unread(name: str, others: Iterable[str]) -> str:
             "`weight` and `reasoning_content` belong in each message, `loss_weights`, `system` and "
             "`tools` in the row. A list with an entry for each message must be copied into them"
         )
-    quoted = (json.dumps(each, ensure_ascii=False) for each in dict.fromkeys([name, *others]))
+    quoted = (
+        json.dumps(each, ensure_ascii=False)
+        for each in dict.fromkeys([name, *others])
+        if _REPLACED not in each
+    )
     return (
         f"has `{name}`, {cause}. Map such a name to one that the layer knows with `columns`, or "
         f"ignore it: columns={{{', '.join(f'{each}: None' for each in quoted)}}}"

@@ -335,7 +335,13 @@ class TensorLayouts:
     def _read_messages(self, name: str) -> MessageVectors:
         if not isinstance(self.columns[name], Mapping):
             role = {"prompt": "user", "system": "system"}.get(name, "assistant")
-            return one_a_row(role, self._texts(name))
+            texts = self._texts(name)
+            if name in names.BARE_TEXTS and not self._settings.is_serving:
+                for pattern, problem in complaints.FORMATTED.items():
+                    self._require(
+                        ~tf.strings.regex_full_match(texts, pattern), f"`{name}` {problem}"
+                    )
+            return one_a_row(role, texts)
         column = self._batched(self.columns[name])
         fields = self._spellings.of_message(column)
         if name == "system" and self._spellings.is_part(column):

@@ -1,6 +1,5 @@
 """A batch of conversations as strings and as tokens, and the features that are cut from those."""
 
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -72,9 +71,9 @@ def header_lengths(rows: TokenRows, is_said: tf.Tensor, turn_end_id: int) -> tf.
     return tf.where(starts >= since, targets - starts, 0)
 
 
-def beside(kept: Collection[str], features: dict[str, Any]) -> dict[str, Any]:
-    """The features that go with these kept columns. Only KTO needs a header's length."""
-    return {k: v for k, v in features.items() if k != keys.HEADER_LENGTH or keys.LABEL in kept}
+def wanted(features: dict[str, Any], is_judged: bool) -> dict[str, Any]:
+    """A header's length also tells KTO's collator that the mask covers what the `label` judges."""
+    return {name: own for name, own in features.items() if is_judged or name != keys.HEADER_LENGTH}
 
 
 def to_features(

@@ -52,7 +52,7 @@ class UnpairedPreferenceCollator(AnswersCollator):
         headers = None
         if INPUT_IDS in batch:
             headers = batch.take(HEADER_LENGTH) if HEADER_LENGTH in batch else None
-            lengths = _prompt_lengths(batch)
+            lengths = _prompt_lengths(batch, is_declared=headers is not None)
             segments = Segments.of_tokens(reader, batch)
             [whole] = segments.stretches
             prompt, own = whole.cut(lengths, "right"), whole.cut(whole.length - lengths, "left")
@@ -115,9 +115,10 @@ def _check(batch: Batch) -> None:
     if label is None or label.shape.rank != 1 or label.dtype == tf.string:
         raise ValueError(
             f"{_OWNER} needs a `label` of true or false for each example, and this batch has "
-            f"{'another kind of `label`' if LABEL in batch else sorted(batch)}. If its column has "
-            'another name, map it, as in ChatTokenizer(tokenizer, columns={"tag": "label"}). For a '
-            "chosen and a rejected answer, use PreferenceCollator."
+            f"{'another kind of `label`' if LABEL in batch else sorted(batch)}. ChatTokenizer "
+            "drops a `label` that is text. If the column has another name, map it, as in "
+            'ChatTokenizer(tokenizer, columns={"tag": "label"}). For a chosen and a rejected '
+            "answer, use PreferenceCollator."
         )
     values = tf.cast(label, tf.float32)
     checks.require_each(
@@ -127,8 +128,11 @@ def _check(batch: Batch) -> None:
     )
 
 
-def _prompt_lengths(batch: Batch) -> tf.Tensor:
-    """The tokens of each row before its first that is trained."""
+def _prompt_lengths(batch: Batch, is_declared: bool) -> tf.Tensor:
+    """The tokens of each row before its first that is trained.
+
+    `is_declared` says that the mask was made for the label, so that any gap is inside one answer.
+    """
     if not batch.keys() & {LABELS, *labels.COMPLETION_KEYS}:
         raise ValueError(
             f"{_OWNER} can't tell where the answers begin in `input_ids`. Add a `completion_mask`, "
@@ -139,5 +143,15 @@ def _prompt_lengths(batch: Batch) -> tf.Tensor:
     row, place = rows.locate(rows.splits(ids), rows.size(ids.values, 0))
     lengths = rows.lengths(ids)
     counted = (labels.causal(flat, None) >= 0) & (row < rows.size(lengths, 0))
-    first = tf.math.unsorted_segment_min(place, tf.where(counted, row, -1), rows.size(lengths, 0))
-    return tf.minimum(first, lengths)
+    owners, count = tf.where(counted, row, -1), rows.size(lengths, 0)
+    if not is_declared:
+        opens = tf.cast((place == 0) | ~tf.pad(counted, [[1, 0]])[:-1], tf.int32)
+        checks.require_each(
+            tf.math.unsorted_segment_sum(opens, owners, count) < 2,
+            f"{_OWNER}: the mask of example {{}} covers several replies, and its `label` would "
+            'judge them all. Give ChatTokenizer train_on="last", or data whose `label` is true or '
+            "false. If they are one answer, give `prompt_ids`, and `completion_ids` with their "
+            "`completion_mask`.",
+            tf.range(count),
+        )
+    return tf.minimum(tf.math.unsorted_segment_min(place, owners, count), lengths)

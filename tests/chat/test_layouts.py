@@ -223,6 +223,41 @@ def test_unpaired_preferences_keep_their_label(layer, kind):
         kc.FitFormat("causal_lm")(kc.CausalLMCollator(layer.tokenizer)(layer(rows)))
 
 
+def test_text_that_only_resembles_a_conversation_is_text(layer):
+    texts = ['{"name": "Ada", "role": "user"}', "Why " + END + " here?", "<|begin_of_thought|>a"]
+    features = on_all_routes(layer, [{"prompt": "a", "completion": text} for text in texts])
+    masked = map(replies, features["input_ids"], features["completion_mask"])
+    assert list(masked) == [[text + END] for text in texts]
+    printed = json.dumps([U1])
+    assert lists(layer(chat("a", printed)))["input_ids"] == expected_ids(chat("a", printed))
+    server = layer_for(None, add_generation_prompt=True)
+    ids = expected_ids(chat(printed), add_generation_prompt=True)
+    assert lists(server({"prompt": tf.constant([printed])}))["input_ids"] == [ids]
+
+
+@pytest.mark.parametrize(
+    ("columns", "row", "own"),
+    [
+        ({"context": "input"}, {"instruction": "a", "context": "b", "output": "c"}, "input"),
+        ({"setup": "system"}, {"messages": GOOD, "setup": "b"}, "system"),
+    ],
+)
+def test_a_mapped_column_replaces_none_of_the_rows_own(columns, row, own):
+    layer = layer_for(None, columns=columns)
+    expected = on_all_routes(layer, [row | {own: ""}])
+    rows = [row | {own: "Mine"}]
+    for route, inputs in ((layer, rows), (layer.render, rows), (layer, as_tensors(rows))):
+        with pytest.raises(ValueError, match=f'its own `{own}`.*"{own}": None'):
+            route(inputs)
+    assert on_all_routes(layer_for(None, columns=columns | {own: None}), rows) == expected
+
+
+def test_a_mapped_field_replaces_none_of_the_messages_own():
+    layer, rows = layer_for(None, columns={"text": "content"}), [[U1, A1 | {"text": "Other"}]]
+    with pytest.raises(ValueError, match="its own `content`"):
+        layer(rows)
+
+
 @pytest.mark.parametrize("completion", [["Fine 漢."], [CHAT[3:]]])
 def test_a_reply_in_a_prompt_is_not_trained_on(layer, completion):
     for route in (layer, layer.render):
@@ -779,6 +814,12 @@ BAD_ROWS = [
     ({"messages": GOOD, "reasoning": "Hm."}, 'columns={"reasoning": None}'),
     ({"messages": GOOD, "answer": 4}, 'columns={"answer": None}'),
     ({"instruction": "a", "Context": "b", "output": "c"}, "no place for `context`"),
+    ({"messages": GOOD, "label": "👎"}, "`label` must be true or false"),
+    ({"messages": GOOD, "label": "Thumbs Down"}, "`label` must be true or false"),
+    ({"prompt": "a", "completion": json.dumps([A1], indent=1)}, "`completion` is messages"),
+    ({"prompt": str([{"content": "a" * 200, "role": "user"}]), "completion": "b"}, "is messages"),
+    ({"prompt": "a", "completion": "b" * 200 + END + "\n"}, "`completion` .* template twice"),
+    ({"prompt": "<s>[INST] a", "completion": "b"}, "`prompt` .* template twice"),
     ({"messages": GOOD, "label": "False"}, "`label` must be true or false"),
     ({"messages": [U1, A1 | {"channel": "analysis"}]}, "message 1.* `channel` other than 'final'"),
     ({"messages": [U1, A1 | {"prefix": True}]}, "message 1.* `prefix` other than False"),

@@ -319,7 +319,7 @@ def test_an_earlier_conversation_with_the_same_roles_changes_nothing():
         "{% for m in messages %}<|im_start|>{{ m.role }}{{ '!' if 'loud' in m.content }}\\n"
         "{{ m.content | trim }}<|im_end|>{% endfor %}"
     )
-    texts = ["calm", "other", "loud", " padded ", "<|im_end|>", "calm again"]
+    texts = ["calm", "other", "loud", " padded ", "<|im_end|>.", "calm again"]
     rows = [{"prompt": "Hi", "completion": text} for text in texts]
     layer = layer_for(template)
     in_turn = [lists(layer.render(row)) for row in rows * 2]

@@ -99,7 +99,8 @@ class TokenStore:
         """The rest of the examples, and about this share of them, with no copy.
 
         An example's side follows from the content of its row. So equal rows never straddle the
-        split, nor do the examples of one conversation, and new rows move no old one.
+        split, nor do the examples of one conversation, and new rows move no old one. Pairs and
+        judged replies go by their prompt alone, so that no held-out prompt is trained on.
         """
         check = Arguments("split")
         share, seed = check.number("share", share), check.integer("seed", seed, -(2**63), 2**63 - 1)
@@ -108,7 +109,8 @@ class TokenStore:
         if not (len(rest) and len(held)):
             raise ValueError(
                 f"split: a share of {share} takes {len(held):,} of these {len(self):,} examples, "
-                "which leaves one side empty. Equal rows stay together. Give another share, or "
+                "which leaves one side empty. Equal rows stay together, as do the pairs of one "
+                "prompt. Give another share, or "
                 'more rows: a text file is one, unless prepare has documents="paragraph" or "line".'
             )
         return rest, held

@@ -1,4 +1,6 @@
-"""KTO's mismatched rows are the template's own, whatever the two replies begin with."""
+"""From judged conversations to KTO's rows."""
+
+import re
 
 import numpy as np
 import pytest
@@ -92,3 +94,40 @@ def test_from_a_store_and_compiled(tmp_path):
     report = kc.describe([batch], layer.tokenizer, "unpaired_preference", source=[features])
     assert report.targets_in == report.targets_out
     assert not report.flags
+
+
+def test_a_label_that_the_mask_was_not_made_for_judges_one_reply_only():
+    rows = [{"messages": chat("a", "Earlier", "b", "Last"), "stars": stars} for stars in (1, 5)]
+    tokenizer, collator = hub.ours("smollm2"), kc.UnpairedPreferenceCollator(hub.ours("smollm2"))
+
+    def collated(**options):
+        features = kc.ChatTokenizer(tokenizer, keep_columns=["stars"], **options)(rows)
+        return collator(features | {"label": features["stars"] > 3})
+
+    with pytest.raises(ValueError, match='example 0 covers several replies.*train_on="last"'):
+        collated()
+    scored = {parity.decode(targets) for _, targets in conversations(collated(train_on="last"))}
+    assert scored == {"Last<|im_end|>"}
+
+
+def test_a_judged_answer_may_hold_a_tools_result():
+    layer = layer_of("qwen3")
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    answer = [call, *chat("4", "It is 4.", roles="ta")]
+    features = layer.render([{"prompt": "2+2?", "completion": answer, "label": True}])
+    batch = kc.UnpairedPreferenceCollator(layer.tokenizer)(features)
+    assert conversations(batch)[:1] == with_targets(features)
+
+
+@pytest.mark.parametrize("rest", [{"rejected": "No"}, {"label": True}])
+def test_no_held_out_prompt_is_trained_on(rest, tmp_path):
+    side = "chosen" if "rejected" in rest else "completion"
+    rows = [{"prompt": f"Q{q}", side: f"A{a}", **rest} for q in range(40) for a in range(3)]
+    store = kc.data.prepare(rows, layer_of("its own"), folder=tmp_path / "store")
+    texts = [
+        [parity.decode(own.get("prompt_ids", own.get("input_ids")).tolist()) for own in part]
+        for part in store.split(0.3)
+    ]
+    train, held = ({re.search(r"Q\d+", text).group() for text in own} for own in texts)
+    assert not train & held
+    assert len(train | held) == 40

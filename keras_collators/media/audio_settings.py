@@ -1,11 +1,10 @@
 """The arguments of an `AudioProcessor`, from the files of a model of transformers."""
 
-import json
 import os
-from pathlib import Path
 from typing import Any
 
 from keras_collators.keys import SAMPLING_RATE
+from keras_collators.media.processor_files import settings_reader
 
 _OWNER = "AudioProcessor.from_pretrained"
 # transformers 5 keeps a processor's parts together in the first, and others use the second.
@@ -16,12 +15,13 @@ _MUST_BE_ZERO = ("dither", "padding_value")
 
 def load(source: str | os.PathLike[str], subfolder: str | None, **hub: Any) -> dict[str, Any]:
     """`hub` has the arguments of `hf_hub_download`."""
-    nested = _read(source, subfolder, _NESTED, hub) or {}
+    read = settings_reader(_OWNER, source, subfolder or "", hub)
+    nested = read(_NESTED)
     settings = nested.get("feature_extractor") or nested.get("audio_processor")
-    if not (settings := settings or _read(source, subfolder, _ALONE, hub)):
+    if not (settings := settings or read(_ALONE)):
         raise FileNotFoundError(
             f"{_OWNER}: found no {_ALONE} for {str(source)!r}. Give the folder or the hub name of "
-            "a Whisper model. A private one needs `token`, and a first load needs the hub."
+            "a Whisper model."
         )
     kind = settings.get("feature_extractor_type") or settings.get("image_processor_type")
     if kind != "WhisperFeatureExtractor":
@@ -39,24 +39,3 @@ def load(source: str | os.PathLike[str], subfolder: str | None, **hub: Any) -> d
             "give the other settings to AudioProcessor itself."
         )
     return {name: settings[name] for name in _ARGUMENTS if name in settings}
-
-
-def _read(source: Any, subfolder: str | None, name: str, hub: dict[str, Any]) -> dict | None:
-    path: Path | None = Path(source).expanduser() / (subfolder or "") / name
-    if isinstance(source, str) and not Path(source).expanduser().exists():
-        path = _download(source.removeprefix("hf://"), subfolder, name, hub)
-    if path is None or not path.is_file():
-        return None
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{_OWNER}: {path} is no JSON object ({error}). Save it again.") from None
-
-
-def _download(repository: str, subfolder: str | None, name: str, hub: dict) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repository, name, subfolder=subfolder, **hub))
-    except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):
-        return None

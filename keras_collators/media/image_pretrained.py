@@ -1,12 +1,11 @@
 """A processor's arguments, from transformers' files or from a KerasHub model."""
 
-import json
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from keras_collators.media.image_settings import GEMMA4_DEFAULTS
+from keras_collators.media.processor_files import settings_reader
 
 _OWNER = "ImageProcessor.from_pretrained"
 _HALVES = {"image_mean": 0.5, "image_std": 0.5, "do_normalize": True, "do_center_crop": False}
@@ -62,7 +61,7 @@ _BACKBONES = {
 
 def from_files(source: str | os.PathLike[str], subfolder: str | None, **hub: Any) -> dict[str, Any]:
     """`hub` holds the options of `hf_hub_download`."""
-    read = _reader(source, subfolder or "", hub)
+    read = settings_reader(_OWNER, source, subfolder or "", hub)
     processor = read("processor_config.json")
     stated = processor.get("image_processor") or read("preprocessor_config.json")
     if not stated:
@@ -117,43 +116,6 @@ def _refuse_other_steps(source: Any, stated: dict[str, Any]) -> None:
             f"{_OWNER}: {str(source)!r} sets {found[0]}={stated[found[0]]!r}, which is not "
             "reproduced here. Use transformers' processor, or give ImageProcessor the steps."
         )
-
-
-def _reader(source: Any, subfolder: str, hub: dict[str, Any]) -> Callable[[str], dict[str, Any]]:
-    """Gives a function from a file's name to its JSON object, which is empty for no file."""
-    folder = Path(source).expanduser()
-    if folder.is_file():
-        raise ValueError(f"{_OWNER}: {str(source)!r} is a file. Give the folder that holds it.")
-    is_local = folder.is_dir() or not isinstance(source, str)
-
-    def read(file: str) -> dict[str, Any]:
-        path = folder / subfolder / file if is_local else _download(source, file, subfolder, hub)
-        if path is None or not path.is_file():
-            return {}
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{_OWNER}: {path} holds no JSON object ({error}).") from None
-
-    return read
-
-
-def _download(name: str, file: str, subfolder: str, hub: dict[str, Any]) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name.removeprefix("hf://"), file, subfolder=subfolder, **hub))
-    except errors.EntryNotFoundError as error:
-        # Offline, the cache can't always tell a file that is absent from one never fetched.
-        if not isinstance(error, errors.LocalEntryNotFoundError) or file == "processor_config.json":
-            return None
-        failure: Exception = error
-    except Exception as error:  # Its releases use HTTP libraries whose errors share no class.
-        failure = error
-    raise FileNotFoundError(
-        f"{_OWNER}: {name!r} is no folder, and neither the hub nor its cache gave its {file} "
-        f"({type(failure).__name__}). If the repository is private or gated, pass `token`."
-    ) from failure
 
 
 def from_model(model: Any) -> dict[str, Any]:

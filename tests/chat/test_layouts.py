@@ -239,7 +239,7 @@ def test_text_that_only_resembles_a_conversation_is_text(layer):
     ("columns", "row", "own"),
     [
         ({"context": "input"}, {"instruction": "a", "context": "b", "output": "c"}, "input"),
-        ({"setup": "system"}, {"messages": GOOD, "setup": "b"}, "system"),
+        ({"setup": "system"}, {"messages": CHAT, "setup": "b"}, "system"),
     ],
 )
 def test_a_mapped_column_replaces_none_of_the_rows_own(columns, row, own):

@@ -132,3 +132,12 @@ def test_a_call_of_transformers_tokenizer_leaves_the_cache_valid():
     first = kc.ChatTokenizer(peer).tokenizer.get_config()["definition"]
     peer("x", truncation=True, max_length=5, padding="max_length")
     assert kc.ChatTokenizer(peer).tokenizer.get_config()["definition"] == first
+
+
+@pytest.mark.parametrize("other", [{}, {"rejected": "No"}])
+def test_the_report_counts_what_reaches_the_limit(other):
+    side = "chosen" if other else "completion"
+    rows = [{"prompt": "Why?", side: "word " * count, **other} for count in (1, 2, 50, 60, 70)]
+    store = kc.data.prepare(rows, parity.layer_for(CHATML, max_length=20))
+    assert "3 examples reach max_length=20" in str(store)
+    assert "reach" not in str(kc.data.prepare(rows, parity.layer_for(CHATML)))

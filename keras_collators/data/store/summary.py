@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from keras_collators.data.store.views import StoreView
-from keras_collators.keys import IMAGES
+from keras_collators.keys import IMAGES, PROMPT_IDS
 
 _SOURCES_SHOWN = 3
 
@@ -31,11 +31,22 @@ def report(view: StoreView, features: Sequence[str], tokens: int, targets: int) 
         lines["Sources"] = ", ".join(names[:_SOURCES_SHOWN]) + f" and {more:,} more" * (more > 0)
         lines["Layer"] = f"{facts['layer']}, {facts['tokenizer']['vocab_size']:,} pieces"
         lines["Skipped"] = f"{facts['skipped_rows']:,} invalid rows"
+        if limit := facts.get("settings", {}).get("max_length"):
+            lines["Cut"] = f"{_reaching(view, limit):,} examples reach max_length={limit}"
     return aligned(lines)
 
 
 def aligned(lines: Mapping[str, str]) -> str:
     return "\n".join(f"{name:<9} {text}" for name, text in lines.items())
+
+
+def _reaching(view: StoreView, limit: int) -> int:
+    """A chat's limit is for the whole of it, and a pair's for the prompt with either answer."""
+    contents = view.contents
+    prompt = [name for name in contents.ids if name == PROMPT_IDS]
+    sides = [[*prompt, name] for name in contents.ids if name != PROMPT_IDS]
+    longest = view.each(lambda part: np.max([contents.tokens(part, own) for own in sides], 0))
+    return sum(int((own >= limit).sum()) for own in longest)
 
 
 def _lengths(view: StoreView) -> str:

@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from keras_collators import keys
 from keras_collators.features import table
 
 Value = str | bytes | int | float | bool
@@ -14,6 +15,11 @@ OPTIONAL_COLUMNS = (
 OPTIONAL_MARKS = (
     *("weight", "loss_weight", "loss_scale"),
     *("train", "training", "masked", "mask", "loss", "thought"),
+)
+# Losses read these as real numbers, however they are written, and would take a blank of -1 for one.
+QUANTITIES = (
+    *(keys.LOSS_WEIGHTS, keys.REWARDS, *table.ANSWER_VALUES),
+    *(keys.OLD_PER_TOKEN_LOGPS, keys.REF_PER_TOKEN_LOGPS),
 )
 
 
@@ -34,7 +40,7 @@ def missing_value(name: str, dtype: tf.DType) -> Value:
         return float("nan")
     if dtype.is_bool:
         return False
-    if dtype.is_unsigned:
+    if dtype.is_unsigned or name == keys.MARGIN:
         return 0
     key = table.KEYS.get(name.rpartition(".")[2].casefold() if is_label(name) else name)
     return min(key.pad or 0, -1) if key else -1

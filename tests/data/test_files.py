@@ -579,3 +579,20 @@ def test_a_first_row_that_lacks_its_score_is_no_header(tmp_path):
     (tmp_path / "a.tsv").write_text("\tA cat sat\tA dog ran\n1.30\tHe left\tShe left\n")
     with pytest.raises(ValueError, match="seems to be a row.*header="):
         kc.data.from_files(tmp_path / "a.tsv", 4)
+
+
+@pytest.mark.parametrize("fills", [{}, {"rewards": None}, {"rewards": math.nan}])
+@pytest.mark.parametrize("given", [[1, None, 0], [True, None, False], [None]])
+def test_a_missing_reward_is_nan_however_the_others_are_written(tmp_path, given, fills):
+    (tmp_path / "a.jsonl").write_text(as_jsonl([{"rewards": given}]))
+    (tmp_path / "a.parquet").write_bytes(as_parquet([{"rewards": given}]))
+    for name in ("a.jsonl", "a.parquet"):
+        [row] = read(tmp_path / name, fill_values=fills)
+        np.testing.assert_array_equal(row["rewards"], np.array(given, float))
+
+
+@pytest.mark.parametrize("name", ["margin", "loss_weights"])
+def test_the_blank_of_a_number_that_a_loss_reads_is_no_number(tmp_path, name):
+    (tmp_path / "a.jsonl").write_text(as_jsonl([{name: 2}, {name: None}]))
+    rows = read(tmp_path / "a.jsonl", fill_values={name: None})
+    np.testing.assert_array_equal([row[name] for row in rows], [2, math.nan])

@@ -189,3 +189,10 @@ def test_what_no_value_could_stand_in_for_is_refused(extra):
     parts = [tf.data.Dataset.from_tensors({"input_ids": [5, 6], **own}) for own in (extra, {})]
     with pytest.raises(ValueError, match="no one value could stand in"):
         kc.data.mix(parts)
+
+
+@pytest.mark.parametrize(("name", "neutral"), [("margin", 0), ("loss_weights", 1)])
+def test_a_pair_without_a_number_that_others_have_gets_the_neutral_one(name, neutral):
+    pair = {key: tf.ragged.constant([[5]]) for key in ("prompt_ids", "chosen_ids", "rejected_ids")}
+    sources = [tf.data.Dataset.from_tensor_slices(own) for own in (pair, pair | {name: [3]})]
+    assert sorted(row[name] for row in listed(kc.data.mix(sources, stop="all"))) == [neutral, 3]

@@ -10,11 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
 
-from keras_collators.data.missing import OPTIONAL_MARKS, is_label, lacks_blank, missing_value
+from keras_collators.data.missing import (
+    OPTIONAL_MARKS,
+    QUANTITIES,
+    is_label,
+    lacks_blank,
+    missing_value,
+)
 from keras_collators.data.sources.arrow_nulls import is_filled, is_flag_of_message
 from keras_collators.data.sources.arrow_types import LISTS
 from keras_collators.features import table
-from keras_collators.keys import INPUT_IDS
+from keras_collators.keys import INPUT_IDS, REWARDS
 
 _OFFSETS = tf.TensorSpec([None], tf.int64)
 _STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
@@ -63,6 +69,9 @@ class Columns:
         is_mark = in_list and path.partition(".")[2].rpartition(".")[2] in OPTIONAL_MARKS
         if is_mark and (pa.types.is_primitive(kind) or pa.types.is_null(kind)):
             return self._converted(path, pa.float32(), lambda array: array.cast("float32", False))
+        is_whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind)
+        if is_whole and self._is_filled_with_nan(path):
+            return self._converted(path, pa.float64())
         if pa.types.is_null(kind):
             stand_in = self._unused_fills.get(path, -1 if table.null_is_padding(path) else "")
             return self._converted(path, pa.scalar(stand_in).type)
@@ -106,6 +115,11 @@ class Columns:
             wide = pa.float32() if is_flag or field.name in OPTIONAL_MARKS else pa.float64()
             return self._converted(path, wide)
         return self._reader(path, kind, in_list)
+
+    def _is_filled_with_nan(self, path: str) -> bool:
+        """A reward that is missing is that of an answer which can't be judged."""
+        fill = self._fills.get(path, None if path == REWARDS else 0)
+        return path in QUANTITIES and (fill is None or fill != fill)
 
     def _is_filled_below_zero(self, path: str) -> bool:
         value = self._unused_fills.get(path, -1)

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from keras_collators.data.missing import OPTIONAL_COLUMNS, OPTIONAL_MARKS, is_label
 from keras_collators.data.sources.arrow_types import LISTS
 from keras_collators.features import table
+from keras_collators.keys import REWARDS
 
 
 def refuse_nulls(
@@ -60,7 +61,7 @@ def _gaps(array: pa.Array, path: str, in_list: bool, is_item: bool) -> Iterator[
 
 def _may_lack(kind: pa.DataType, path: str, in_list: bool, is_item: bool) -> bool:
     if is_item:
-        return table.null_is_padding(path) and not pa.types.is_nested(kind)
+        return (table.null_is_padding(path) or path == REWARDS) and not pa.types.is_nested(kind)
     if pa.types.is_primitive(kind):
         # Only a message's image parts have an `index`.
         is_optional = path.rpartition(".")[2] in OPTIONAL_MARKS or path.endswith(".content.index")

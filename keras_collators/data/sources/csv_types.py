@@ -7,16 +7,11 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from keras_collators.data.missing import QUANTITIES
 from keras_collators.keys import (
     ANSWER_TEXT,
     LABEL,
     LABELS,
-    LOSS_WEIGHTS,
-    MARGIN,
-    REF_CHOSEN_LOGPS,
-    REF_KL_LOGPS,
-    REF_LOGPS,
-    REF_REJECTED_LOGPS,
 )
 
 if TYPE_CHECKING:
@@ -26,8 +21,7 @@ if TYPE_CHECKING:
 # The keys under which the tokenizers take text.
 _TEXT_KEYS = ("text", "text_pair", "prompt", "completion", "chosen", "rejected", ANSWER_TEXT)
 # In these a zero at the end, as in 4.50, is only a way to write the number.
-_FOR_LOSSES = (LOSS_WEIGHTS, MARGIN, REF_CHOSEN_LOGPS, REF_REJECTED_LOGPS, REF_LOGPS, REF_KL_LOGPS)
-_NUMBER_KEYS = (LABEL, LABELS, "score", *map(str.casefold, _FOR_LOSSES))
+_NUMBER_KEYS = (LABEL, LABELS, "score", *map(str.casefold, QUANTITIES))
 NUMBER = r"^ *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)? *$"
 # In a column that is declared to be numbers, these say that one is missing.
 _MISSING = pa.array(["", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None"])

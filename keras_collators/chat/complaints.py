@@ -26,7 +26,7 @@ ANSWER_ALONE = (
 )
 NO_PROMPT = (
     "with no `prompt`, `chosen` and `rejected` must be whole conversations, as messages. Name the "
-    "column of prompts with `columns`"
+    'column of prompts with `columns`, or split a transcript ("Human: ...") into its messages'
 )
 MIXED = "pairs and chats are mixed, which no loss can take. Keep them in separate files"
 TWO_PROMPTS = (
@@ -40,6 +40,10 @@ WEIGHED_PAIR = (
 BAD_LABEL = (
     "its `label` must be true or false, as a boolean or as the number 1 or 0, to judge the reply. "
     'If it means something else, pass columns={"label": None}, or name it in `keep_columns`'
+)
+JUDGED_PAIR = (
+    "it is a pair with a `label` of false or 0, which may say that the other answer is the better. "
+    'Put the better one in `chosen`, and pass columns={"label": None}'
 )
 ROW_WEIGHT = (
     "`loss_weights` takes one number for each example. To weigh its replies, give each message a "
@@ -60,14 +64,15 @@ FORMATTED = {
         f"them, or save the data as JSON Lines or Parquet. {_AS_TEXT}"
     ),
     names.TEMPLATED: (
-        "begins or ends with a tag of a chat template, so it would get a template twice. Remove "
-        f"the tags, and give each turn as a message. {_AS_TEXT}"
+        "begins or ends with a template's tag or header, so it would get a template twice. Remove "
+        f"those, and give each turn as a message. {_AS_TEXT}"
     ),
 }
 STRINGS = (
     "is a list of strings, which doesn't say who speaks. Give it one string, or convert the row to "
     '`messages`, with each question as {"role": "user", "content": "Hi"} and then its reply with '
-    'the role "assistant"'
+    'the role "assistant". If they are replies to one prompt, make a row for each pair of them, '
+    "with a `chosen` and a `rejected`"
 )
 IMAGE_COUNT = (
     "it shows {} images, as parts or as <image> in its text, and gives {}. Give each image one "

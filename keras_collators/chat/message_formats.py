@@ -51,6 +51,8 @@ def parse(given: Any, spellings: Spellings, from_table: bool, beside: Iterable[A
     role, content = fields.pop("role", None), fields.pop("content", None)
     if not isinstance(role, str | bytes) or not role:
         fix = "Move the others to the row" if "messages" in given else "Map one with `columns`"
+        if len(given) > 1 and all(spellings.role(str(key)) in names.ROLES for key in given):
+            fix = 'Make a message of each, as in {"role": "user", "content": "Hi"}'
         raise Refusal(f"has no `role`, only {sorted(map(str, given))}. {fix}")
     role = spellings.role(to_text(role))
     if not fields and type(content) is str and role not in names.CALL_ROLES:

@@ -51,6 +51,8 @@ class RowReader:
             raise Refusal(complaints.ROW_WEIGHT)
         is_pair = any(name in self._row for name in names.PAIR)
         is_judged = self._is_judged()
+        if is_pair and is_judged and not self._row[LABEL] and LABEL not in self._spellings.kept:
+            raise Refusal(complaints.JUDGED_PAIR)
         sides = self._pair() if is_pair else [self._chat(is_judged)]
         is_weighted = any(parsed.is_weighted for side, _ in sides for parsed in side)
         conversations = [self._weighed(*side, is_pair) for side in sides]

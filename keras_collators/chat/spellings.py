@@ -93,6 +93,7 @@ _OPENING_TAG = (
 _CLOSING_TAG = (
     r"<\|(im_end|eot_id|end_of_text|endoftext|end|return|assistant)\|>|<turn\|>|<end_of_turn>"
     r"|<eos>|</s>|\[/INST\]|<｜(end▁of▁sentence|Assistant)｜>"
+    r"|(\n|### )Assistant:|ASSISTANT:|### Response:"
 )
 TEMPLATED = rf"(?s)\s*({_OPENING_TAG}).*|.*({_CLOSING_TAG})\s*"
 # JSON text that holds nothing.

@@ -83,6 +83,8 @@ class TensorLayouts:
             if weights.shape.rank != 1 or weights.dtype == tf.string:
                 raise ValueError(complaints.about(0, complaints.ROW_WEIGHT))
         is_judged = self._is_judged()
+        if self.is_pair and is_judged and LABEL not in self._spellings.kept:
+            self._require(tf.cast(self.batched(LABEL), tf.bool), complaints.JUDGED_PAIR)
         sides = self._pair() if self.is_pair else [self._chat(is_judged)]
         sides = [self._weighed(side) for side in sides]
         for side in sides if self._spellings.blind_roles else ():

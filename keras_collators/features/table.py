@@ -165,7 +165,7 @@ LABEL_KEYS = (keys.LABELS, keys.LABEL, keys.LABEL_IDS)
 # Where the loss is limited to an answer.
 COMPLETION_KEYS = labels.COMPLETION_KEYS
 # Under TRL's names, which tokens of a sampled answer the model wrote.
-WRITTEN_MASKS = (keys.COMPLETION_MASK, keys.TOOL_MASK, "env_mask")
+WRITTEN_MASKS = (keys.COMPLETION_MASK, keys.ASSISTANT_MASKS, keys.TOOL_MASK, "env_mask")
 # What a speech model reads in place of ids.
 AUDIO_KEYS = (keys.INPUT_FEATURES, keys.INPUT_VALUES)
 # A row's images, encoded or as a model reads them.

@@ -22,6 +22,7 @@ from keras_collators.keys import (
     COMPLETIONS,
     INPUT_IDS,
     LABELS,
+    LOSS_WEIGHTS,
     OLD_PER_TOKEN_LOGPS,
     PROMPT_IDS,
     REF_PER_TOKEN_LOGPS,
@@ -100,6 +101,11 @@ class RolloutCollator(AnswersCollator):
             raise ValueError(
                 f"{_OWNER} makes `advantages` from `rewards`. Remove yours, or give them as the "
                 'rewards, with scale_rewards="none", which only takes off the mean of each group.'
+            )
+        if LOSS_WEIGHTS in batch and batch[LOSS_WEIGHTS].shape.rank != 1:
+            raise ValueError(
+                f"{_OWNER} takes one value of `loss_weights` for each group, and got the shape "
+                f"{batch[LOSS_WEIGHTS].shape}. To leave tokens out, give them a `tool_mask` of 0."
             )
         padder = self._padder()
         groups, answers = self._take_answers(padder.reader, batch)

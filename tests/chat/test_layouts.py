@@ -819,6 +819,7 @@ BAD_ROWS = [
     ({"prompt": "a", "completion": json.dumps([A1], indent=1)}, "`completion` is messages"),
     ({"prompt": str([{"content": "a" * 200, "role": "user"}]), "completion": "b"}, "is messages"),
     ({"prompt": "a", "completion": "b" * 200 + END + "\n"}, "`completion` .* template twice"),
+    ({"prompt": "\n\nHuman: a\n\nAssistant:", "completion": "b"}, "`prompt` .* template twice"),
     ({"prompt": "<s>[INST] a", "completion": "b"}, "`prompt` .* template twice"),
     ({"messages": GOOD, "label": "False"}, "`label` must be true or false"),
     ({"messages": [U1, A1 | {"channel": "analysis"}]}, "message 1.* `channel` other than 'final'"),
@@ -857,6 +858,7 @@ def test_a_bad_row_is_named_on_all_routes(layer, row, message):
         ([{"messages": GOOD, "label": 2}], "`label` must be true or false"),
         ([{"prompt": "Hi"}], "add_generation_prompt=True"),
         ([{"chosen": "a", "rejected": "b"}], "must be whole conversations"),
+        ([{"prompt": "a", "chosen": "b", "rejected": "c", "label": 0}], "pair with a `label`"),
         ([{"prompt": "a", "chosen": "b"}], "only one side.*`rejected`"),
         ([{"chosen": GOOD, "rejected": BAD}, {"messages": GOOD}], "pairs and chats are mixed"),
         (

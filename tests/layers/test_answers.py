@@ -184,6 +184,7 @@ def test_what_would_part_an_answer_from_its_score_is_refused():
             rollouts,
             group | {"tool_mask": [[[1], [1, 1]]]},
         ),
+        ("for each group", rollouts, group | {"loss_weights": [[1, 2]]}),
         ("Remove yours", rollouts, group | {"advantages": [[1, -1]]}),
         ("infinite", rollouts, group | {"rewards": [[1, np.inf]]}),
         ("at least two", rollouts, group | {"completion_ids": [[[6]]], "rewards": [[1]]}),
@@ -232,3 +233,10 @@ def test_log_probs_of_another_length_name_their_answer():
     groups |= {"rewards": [[0, 1]] * 2, "old_per_token_logps": [[[-1.0], [-1.0]]] * 2}
     with pytest.raises(ValueError, match="in group 1, answer 1 has 2 tokens and 1 values"):
         kc.RolloutCollator(SPEC)(groups)
+
+
+@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks", "tool_mask", "env_mask"])
+def test_each_mask_on_what_the_model_wrote(name):
+    group = {"prompt_ids": [[5]], "completion_ids": [[[6, 7], [8]]], "rewards": [[1, 0]]}
+    batch = kc.RolloutCollator(SPEC)(group | {name: [[[0, 1], [1]]]})
+    assert lists(batch)["labels"] == [[-100, -100, 7, 8]]

@@ -120,6 +120,8 @@ class ChatTokenizer(TensorLayer):
     - In ms-swift's pairs, `rejected_response` stands for all that follows the last user message, so
       the chosen calls are scored too. `rejected_messages` holds a whole conversation instead, as do
       Fireworks' `{"chosen": {"messages": [...]}, ...}`. `chosen_response` is `chosen`.
+    - If `columns` maps a neutral name such as `response_a` to `chosen`, a column that may name the
+      winner, such as `label`, `winner` or `score`, is an error. So is any pair's false `label`.
     - A pair's prompt ends where the first reply that differs starts, or earlier if the two tokenize
       differently. Beside whole conversations, a string in `prompt` must be a copy. `train_on`
       doesn't apply to pairs.

@@ -1,6 +1,6 @@
 """What both readers, and both routes, say of the same fault."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from keras_collators.chat import spellings as names
 
@@ -8,7 +8,7 @@ OWN_VARIABLES = ("messages", "add_generation_prompt")
 
 PROMPT_ALONE = (
     "it has a prompt alone. To train, add a `completion`, or `chosen` and `rejected`, or name them "
-    "with `columns`. To generate from it, pass add_generation_prompt=True"
+    'as in columns={"response": "completion"}. To generate from it, pass add_generation_prompt=True'
 )
 SERVED_PAIR = (
     "it is a pair, which has no one end to go on from. To generate, give its prompt alone. To "
@@ -97,6 +97,15 @@ UNTRAINED_ROLE = "is marked for training, and its role is not trained on. Add th
 
 def one_side(missing: str) -> str:
     return f"it has only one side of a pair. Add `{missing}`, or name its column with `columns`"
+
+
+def unordered(columns: Sequence[str]) -> str:
+    ignored = ", ".join(f'"{name}": None' for name in columns)
+    return (
+        f"its `{columns[0]}` may say which answer is the better, and `columns` takes the same one "
+        "for `chosen` in every row. Put each row's better answer in `chosen`, and leave out ties. "
+        f"If they are in order already, add {{{ignored}}} to `columns`"
+    )
 
 
 def stray_image(name: str) -> str:

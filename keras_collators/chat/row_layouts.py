@@ -47,6 +47,9 @@ class RowReader:
         unread = filter(self._spellings.is_unread_column, self._row)
         if held := [name for name in unread if is_set(self._row[name])]:
             raise Refusal(f"it {names.unread(held[0], held)}")
+        deciding = filter(self._spellings.may_name_winner, self._row)
+        if held := [name for name in deciding if is_set(self._row[name])]:
+            raise Refusal(complaints.unordered(held))
         if not isinstance(self._row.get(LOSS_WEIGHTS, 1), numbers.Real | np.bool_):
             raise Refusal(complaints.ROW_WEIGHT)
         is_pair = any(name in self._row for name in names.PAIR)

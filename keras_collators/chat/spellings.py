@@ -130,6 +130,13 @@ _UNREAD_COLUMN = re.compile(
 _PICTURE_COLUMN = re.compile(
     "(.*_)?(img|pic|picture|photo|screenshot|frame|jpe?g|png)s?(_.*)?|file_?name|objects|b?box(es)?"
 )
+# A column that is mapped to `chosen` under a name with none of these words may hold either answer,
+# and a column of the second kind may then say which.
+_PREFERRED = re.compile("chosen|accept|prefer|better|best|good|win|pos|correct|gold")
+_DECIDING_COLUMN = re.compile(
+    "(.*_)?(label|win|winner|prefer(red|ence)?|choice|chose|better|best|safer|verdict|judge?ment"
+    r"|decision|vote|rank|ranking|score|rating|reward|result|selected)s?(_.*)?"
+)
 _SAID_COLUMN = re.compile(rf"(.*_)?(({_FAMILIES})s?){{1,3}}(_.*)?")
 # A note about the data is told by its last word, which says what a thing is, as in `prompt_id`.
 _NOTE = re.compile(
@@ -190,6 +197,8 @@ class Spellings:
         self.roles |= {
             n.lower(): self.roles[meant] for n, meant in columns.items() if meant in ROLES
         }
+        sides = [name for name, meant in columns.items() if meant == "chosen"]
+        self._is_unordered = not all(_PREFERRED.search(name.lower()) for name in sides)
         self.users = ("user", self.roles["human"])
         self.known_roles = {*self.roles.values(), *self._quoted}
 
@@ -201,7 +210,10 @@ class Spellings:
         return {
             name: _unwrapped(value, _WRAPPERS[name]) if name in _WRAPPERS else value
             for name, value in self._renamed(row, _COLUMN_ALIASES, self._noticed).items()
-            if name in self._noticed or self.is_said_column(name) or self.is_unread_column(name)
+            if name in self._noticed
+            or self.is_said_column(name)
+            or self.is_unread_column(name)
+            or self.may_name_winner(name)
         }
 
     def of_message(self, message: Mapping[Any, Any]) -> dict[str, Any]:
@@ -235,6 +247,9 @@ class Spellings:
         if name in self._noticed:
             return name in SAID
         return _is_named(_SAID_COLUMN, name) and not _is_named(_NOTE, name)
+
+    def may_name_winner(self, name: str) -> bool:
+        return self._is_unordered and name not in self.kept and _is_named(_DECIDING_COLUMN, name)
 
     def is_unread_column(self, name: str) -> bool:
         if name in self.kept or name in self._noticed:

@@ -79,6 +79,11 @@ class TensorLayouts:
         for name in (unread := list(filter(self._spellings.is_unread_column, self.columns))):
             problem = f"ChatTokenizer: a row {names.unread(name, unread)}."
             checks.require(~holds_anything(self.columns[name]), problem)
+        for name in (deciding := list(filter(self._spellings.may_name_winner, self.columns))):
+            problem = complaints.unordered([name, *(own for own in deciding if own != name)])
+            checks.require(
+                ~holds_anything(self.columns[name]), f"ChatTokenizer got a pair, and {problem}."
+            )
         for weights in tf.nest.flatten(self._batched(self.columns.get(LOSS_WEIGHTS, ()))):
             if weights.shape.rank != 1 or weights.dtype == tf.string:
                 raise ValueError(complaints.about(0, complaints.ROW_WEIGHT))

@@ -11,9 +11,11 @@ from keras_collators.features.table import Role
 from keras_collators.keys import (
     ATTENTION_MASK,
     DOCUMENT_IDS,
+    HEADER_LENGTH,
     INPUT_IDS,
     LABELS,
     PADDING_MASK,
+    PROMPT_IDS,
     SEQ_IDX,
 )
 from keras_collators.ops import dropping, padding, rows
@@ -94,6 +96,8 @@ class Reader:
     def need(self, features: Mapping[str, Feature], key: str) -> Feature:
         if key not in features:
             fix = "Tokenize the text first" if key.endswith("_ids") else "Add it"
+            if key == PROMPT_IDS and HEADER_LENGTH in features:
+                fix = "For replies that each have a `label`, use UnpairedPreferenceCollator"
             raise ValueError(
                 f"{self.owner} needs `{key}`, and this batch has only {sorted(features)}. "
                 f"{fix}, or rename the feature."

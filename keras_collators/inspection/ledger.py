@@ -20,6 +20,7 @@ from keras_collators.features import conversion, table
 from keras_collators.inspection.texts import NEXT_TOKEN_TASKS, Audited
 from keras_collators.inspection.unsharing import PROMPT_AGAIN, Example, answers_of
 from keras_collators.ops.labels import IGNORED
+from keras_collators.training.tasks import OF_ANSWERS
 
 _TEXTS = {keys.INPUT_IDS, keys.PROMPT_IDS, keys.CHOSEN_IDS, keys.REJECTED_IDS, keys.COMPLETION_IDS}
 _MASKS = (keys.ATTENTION_MASK, keys.LOSS_WEIGHTS, *table.COMPLETION_KEYS)
@@ -114,7 +115,9 @@ class Ledger:
         trained = out.all("words" if "words" in going else "targets")
         missing = _beyond(wanted, trained)
         absent = _beyond(missing, _beyond(out.all("context"), going.all("context"))) & 2**32 - 1
-        cut = _beyond(absent, _beyond(out.all("firsts"), going.all("firsts")))
+        firsts = _beyond(out.all("firsts"), going.all("firsts"))
+        # No cut makes an answer's token the first: a prompt's token only has the same id.
+        cut = absent if self._last.task in OF_ANSWERS else _beyond(absent, firsts)
         first = _beyond(absent, cut)
         opening = len(first) - len(_beyond(first, going.all("plain")))
         # Context that a later part repeats may look like a target of a document that was dropped.

@@ -62,7 +62,9 @@ class RolloutCollator(AnswersCollator):
             `"batch"`, or by `"none"`.
         mask_truncated_completions: Trains nothing of an answer that was cut at the limit. Its
             reward still counts in its group's mean.
-        eos_token_ids: The tokens that a whole answer ends with; by default all special ones.
+        eos_token_ids: The tokens that a whole answer ends with; by default all special ones. The
+            pad id is padding unless it is EOS or among these, as it should be if sampling stops at
+            it, as Qwen's does.
 
     >>> group = {"prompt_ids": [[5]], "completion_ids": [[[6, 2], [2]]], "rewards": [[3, 1]]}
     >>> batch = kc.RolloutCollator(kc.TokenizerSpec(20, 0), scale_rewards="none")(group)
@@ -95,6 +97,11 @@ class RolloutCollator(AnswersCollator):
         self.eos_token_ids = check.labels("eos_token_ids", eos_token_ids) if given else None
         if masks and not self.eos_token_ids:
             self._require_token("EOS", ", or pass `eos_token_ids`")
+
+    @property
+    def _stop_ids(self) -> list[int]:
+        eos = self.spec.eos_token_id
+        return [*([] if eos is None else [eos]), *(self.eos_token_ids or ())]
 
     def prepare(self, batch: Batch) -> Outputs:
         if ADVANTAGES in batch:
@@ -165,6 +172,8 @@ class RolloutCollator(AnswersCollator):
             tokens[ATTENTION_MASK if name == _PADDING else name] = tf.cast(values, kind)
         # Answers grow to the right, on whichever side their prompts are padded.
         reader = dataclasses.replace(reader, padding_side="right")
+        if reader.padding_id in self._stop_ids:
+            reader = dataclasses.replace(reader, padding_id=None)
         with tf.control_dependencies(_check_lengths(tokens, groups)):
             tokens = reader.line_up(tokens, COMPLETION_IDS, f"{_ONE_A_TOKEN} ")
         masks = [tokens.pop(name) for name in WRITTEN_MASKS if name in tokens]
@@ -183,11 +192,14 @@ class RolloutCollator(AnswersCollator):
     def _without_filler(self, answers: rows.Rows) -> rows.Rows:
         """Sampling ends at a stop token, and libraries fill the rest with the pad id or EOS."""
         ids, pad, eos = answers[INPUT_IDS], self.spec.pad_token_id, self.spec.eos_token_id
-        filler = tf.equal(ids.values, -1 if pad in (None, eos) else pad)
-        if eos is not None:
-            stops = tf.constant([eos, *(self.eos_token_ids or ())], ids.dtype)
-            is_stop = tf.reduce_any(tf.equal(ids.values[:, tf.newaxis], stops), axis=1)
-            filler |= tf.equal(ids.values, eos) & rows.previous(is_stop, False) & ~rows.firsts(ids)
+
+        def is_among(wanted: Sequence[int | None]) -> tf.Tensor:
+            known = [token for token in wanted if token is not None]
+            listed = tf.constant(known, ids.dtype, [len(known)])
+            return tf.reduce_any(tf.equal(ids.values[:, tf.newaxis], listed), axis=1)
+
+        has_stopped = rows.previous(is_among(self._stop_ids), False) & ~rows.firsts(ids)
+        filler = is_among([eos, pad]) & has_stopped | is_among([pad] * (pad not in self._stop_ids))
         return dropping.keep(answers, dropping.trimmed(ids.with_values(~filler), ["right"]).values)
 
     def _ends(self, ids: tf.RaggedTensor) -> tf.Tensor:

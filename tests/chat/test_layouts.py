@@ -252,6 +252,18 @@ def test_a_mapped_column_replaces_none_of_the_rows_own(columns, row, own):
     assert on_all_routes(layer_for(None, columns=columns | {own: None}), rows) == expected
 
 
+@pytest.mark.parametrize(("name", "value"), [("label", "B>A"), ("label", 1), ("Winner", "b")])
+def test_answers_in_no_order_are_not_taken_for_ordered_ones(name, value):
+    rows = [{"prompt": "Why?", "reply_a": "A", "reply_b": "B", name: value}]
+    columns = {"reply_a": "chosen", "reply_b": "rejected"}
+    layer = layer_for(None, columns=columns)
+    for route, inputs in ((layer, rows), (layer.render, rows), (layer, as_tensors(rows))):
+        with pytest.raises(ValueError, match="may say which answer is the better"):
+            route(inputs)
+    ordered = on_all_routes(layer_for(None), [{"prompt": "Why?", "chosen": "A", "rejected": "B"}])
+    assert on_all_routes(layer_for(None, columns=columns | {name: None}), rows) == ordered
+
+
 def test_a_mapped_field_replaces_none_of_the_messages_own():
     layer, rows = layer_for(None, columns={"text": "content"}), [[U1, A1 | {"text": "Other"}]]
     with pytest.raises(ValueError, match="its own `content`"):

@@ -131,3 +131,14 @@ def test_no_held_out_prompt_is_trained_on(rest, tmp_path):
     train, held = ({re.search(r"Q\d+", text).group() for text in own} for own in texts)
     assert not train & held
     assert len(train | held) == 40
+
+
+def test_other_objectives_name_the_one_for_judged_replies(tmp_path):
+    layer = layer_of("its own")
+    store = kc.data.prepare(judged(PROMPTS, REPLIES), layer, folder=tmp_path / "store")
+    with pytest.raises(ValueError, match="UnpairedPreferenceCollator"):
+        store.packed(64, 1)
+    with pytest.raises(ValueError, match="UnpairedPreferenceCollator"):
+        kc.PreferenceCollator(layer.tokenizer)(next(iter(store.examples(2))))
+    packed = store.without("label").packed(64, 1)
+    assert sum(int(np.sum(batch["labels"] >= 0)) for batch in packed) == store.num_targets

@@ -240,3 +240,21 @@ def test_each_mask_on_what_the_model_wrote(name):
     group = {"prompt_ids": [[5]], "completion_ids": [[[6, 7], [8]]], "rewards": [[1, 0]]}
     batch = kc.RolloutCollator(SPEC)(group | {name: [[[0, 1], [1]]]})
     assert lists(batch)["labels"] == [[-100, -100, 7, 8]]
+
+
+@pytest.mark.parametrize("form", [tf.ragged.constant, lambda x: tf.ragged.constant(x).to_tensor()])
+def test_a_pad_id_that_stops_sampling_is_trained_once(form):
+    answers = form([[[6, 0, 0], [7, 8, EOS, 0], [9, 9, 9, 9]]])
+    collator = kc.RolloutCollator(SPEC, eos_token_ids=[EOS, 0], mask_truncated_completions=True)
+    batch = lists(
+        collator({"prompt_ids": [[5]], "completion_ids": answers, "rewards": [[1, 0, 0]]})
+    )
+    assert batch["input_ids"] == [[5, 6, 0, 7, 8, EOS, 9, 9, 9, 9]]
+    assert batch["labels"] == [[-100, 6, 0, 7, 8, EOS, *[-100] * 4]]
+
+
+def test_a_cut_token_is_not_taken_for_the_prompts_of_the_same_id():
+    pair = {"prompt_ids": [[5, 6]], "chosen_ids": [[7, 8, 6]], "rejected_ids": [[9, EOS]]}
+    batch = kc.PreferenceCollator(SPEC, max_length=3, truncation_side="left")(pair)
+    report = kc.describe([batch], SPEC, "preference", source=[pair])
+    assert (report.cut_targets, report.lost_targets) == (1, 0)

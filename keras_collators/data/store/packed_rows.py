@@ -159,6 +159,12 @@ class PackedRows:
                 f"packed needs one text for each example, and this store has {self._contents.ids}. "
                 "Give store.examples(...) to kc.data.collate, for pairs with a PreferenceCollator."
             )
+        if keys.HEADER_LENGTH in self._names:
+            raise ValueError(
+                "packed would teach every reply of this store, and its `label` says which are bad. "
+                "Give store.examples(...) to an UnpairedPreferenceCollator, for KTO. To train on "
+                "the good ones, prepare only those, and pack store.without('label')."
+            )
         for name in self._names:
             is_weight = name == keys.LOSS_WEIGHTS
             if is_weight and not self._contents.features[name].offsets:

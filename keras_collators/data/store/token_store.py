@@ -124,6 +124,7 @@ class TokenStore:
         spare = [name for name in self.features if name not in fixed]
         if unknown := [name for name in names if name not in spare]:
             raise ValueError(f"without: this store can do without {spare}, and not {unknown}.")
+        names += (keys.HEADER_LENGTH,) * (keys.LABEL in names)
         return self._with(self.view, tuple(name for name in self.features if name not in names))
 
     def verify(self) -> None:

@@ -138,9 +138,9 @@ class ChatTokenizer(TensorLayer):
       audio, weight, loss, mask (but not `attention_mask`), masked, train or trainable. So is one
       that ends in `_tools`, or names content of one side of a pair, such as `rejected_system`.
     - So is a column with a word for content, such as system, prompt, question, context, answer,
-      reasoning, tool or document, also one of another layout. It passes if it is a note, or if each
-      of its texts is the whole text or reasoning of a message, as UltraChat's `prompt` is. A lone
-      number or flag passes too, except under a bare name such as `answer`.
+      reasoning, tool, document or rejected, also one of another layout. It passes if it is a note,
+      or if each of its texts is the whole text or reasoning of a message, as UltraChat's `prompt`
+      is. A lone number or flag passes too, except under a bare name such as `answer`.
     - A note's name ends in a word such as id, time, model, source, count, score or signature, or
       begins with num, n, meta or metadata. A name with a word for media or training is never a
       note. `chat/spellings.py` lists all these words.

@@ -26,7 +26,8 @@ ANSWER_ALONE = (
 )
 NO_PROMPT = (
     "with no `prompt`, `chosen` and `rejected` must be whole conversations, as messages. Name the "
-    'column of prompts with `columns`, or split a transcript ("Human: ...") into its messages'
+    'column of prompts with `columns`, or split a transcript ("Human: ...") into its messages. '
+    "If `messages` holds the prompt, remove the reply at its end"
 )
 MIXED = "pairs and chats are mixed, which no loss can take. Keep them in separate files"
 TWO_PROMPTS = (
@@ -45,6 +46,7 @@ JUDGED_PAIR = (
     "it is a pair with a `label` of false or 0, which may say that the other answer is the better. "
     'Put the better one in `chosen`, and pass columns={"label": None}'
 )
+REPEATED_REPLY = "repeats the reply that its prompt ends with. Remove that one from the prompt"
 ROW_WEIGHT = (
     "`loss_weights` takes one number for each example. To weigh its replies, give each message a "
     "`weight`, or `train`"
@@ -93,6 +95,10 @@ OTHER_MARKER = (
 IMAGES_OF_PAIR = "the images of a pair belong in the prompt that both of its answers follow"
 IMAGE_IN_REASONING = "it has <image> in a reply's reasoning, which a template may drop. Move it"
 UNTRAINED_ROLE = "is marked for training, and its role is not trained on. Add that to `train_on`"
+
+
+def no_number(name: str) -> str:
+    return f"its `{name}` is text. Write it as a number, or give a CSV's reader `number_columns`"
 
 
 def one_side(missing: str) -> str:
@@ -160,7 +166,8 @@ def unknown_role(role: str) -> str:
     return (
         "has a role that neither this layer nor the template knows, so it may be a reply. Map it, "
         f'as in columns={{{role[:40]!r}: "assistant"}}, or keep it as it is by listing the roles '
-        'to train on, as in train_on=["assistant"]'
+        'to train on, as in train_on=["assistant"]. If it is one side of a pair, move the message '
+        "to the row's `chosen` or `rejected`"
     )
 
 

@@ -52,6 +52,9 @@ class RowReader:
             raise Refusal(complaints.unordered(held))
         if not isinstance(self._row.get(LOSS_WEIGHTS, 1), numbers.Real | np.bool_):
             raise Refusal(complaints.ROW_WEIGHT)
+        for name in names.KEPT:
+            if isinstance(self._row.get(name), str | bytes):
+                raise Refusal(complaints.no_number(name))
         is_pair = any(name in self._row for name in names.PAIR)
         is_judged = self._is_judged()
         if is_pair and is_judged and not self._row[LABEL] and LABEL not in self._spellings.kept:
@@ -253,6 +256,10 @@ class RowReader:
         """Gives the weight 0 to all that is not trained on, such as the first `start` messages."""
         if not messages:
             raise Refusal(complaints.no_message(self._row))
+        if start and start < len(messages):
+            last, first = (parsed.message for parsed in messages[start - 1 : start + 1])
+            if last.role == first.role == "assistant" and last.text and last.text == first.text:
+                raise Refusal(f"{name_of(start, first.role)} {complaints.REPEATED_REPLY}")
         settings = self._settings
         train_on = "assistant" if is_pair else settings.train_on
         roles = ("assistant",) if isinstance(train_on, str) else train_on

@@ -85,7 +85,8 @@ CALL_ROLES = ("function_call", "tool_call")
 BARE_TEXTS = ("prompt", *ANSWERS)
 _ROLE = r"""["'](role|from)["']\s*:\s*["'](?i:system|user|assistant|human|gpt)["']"""
 _TEXT = r"""["'](content|value)["']\s*:"""
-PRINTED_MESSAGES = rf"(?s)\s*(\[\s*)?\{{\s*({_ROLE}.*{_TEXT}|{_TEXT}.*{_ROLE}).*"
+_WRAPPER = r"""\{\s*["'](messages|conversations)["']\s*:\s*"""
+PRINTED_MESSAGES = rf"(?s)\s*({_WRAPPER})?(\[\s*)?\{{\s*({_ROLE}.*{_TEXT}|{_TEXT}.*{_ROLE}).*"
 _OPENING_TAG = (
     r"<\|(im_start|begin_of_text|start_header_id|start|system|user)\|>|<\|turn>|<start_of_turn>"
     r"|<bos>|(<s>\s*)?\[INST\]|<｜(begin▁of▁sentence|User)｜>"
@@ -138,6 +139,7 @@ _DECIDING_COLUMN = re.compile(
     r"|decision|vote|rank|ranking|score|rating|reward|result|selected)s?(_.*)?"
 )
 _SAID_COLUMN = re.compile(rf"(.*_)?(({_FAMILIES})s?){{1,3}}(_.*)?")
+_SIDE = re.compile("(^|_)(chosen|rejected)(?=_|$)")
 # A note about the data is told by its last word, which says what a thing is, as in `prompt_id`.
 _NOTE = re.compile(
     rf"(?!(.*_)?({_MEDIA}|{_TRAINING})s?(_|$))((num|n|meta|metadata)_.*|(.*_)?("
@@ -246,7 +248,11 @@ class Spellings:
         """Whether its name speaks of a part of a conversation, so that its texts must be there."""
         if name in self._noticed:
             return name in SAID
-        return _is_named(_SAID_COLUMN, name) and not _is_named(_NOTE, name)
+        if _is_named(_SAID_COLUMN, name):
+            return not _is_named(_NOTE, name)
+        # Another answer, as in `rejected_2`, and no note on one, as in `score_chosen`.
+        rest, sides = _SIDE.subn("", _snake(name))
+        return bool(sides) and not _is_named(_NOTE, rest.strip("_"))
 
     def may_name_winner(self, name: str) -> bool:
         return self._is_unordered and name not in self.kept and _is_named(_DECIDING_COLUMN, name)

@@ -87,6 +87,9 @@ class TensorLayouts:
         for weights in tf.nest.flatten(self._batched(self.columns.get(LOSS_WEIGHTS, ()))):
             if weights.shape.rank != 1 or weights.dtype == tf.string:
                 raise ValueError(complaints.about(0, complaints.ROW_WEIGHT))
+        for name in names.KEPT:
+            if holds_text(self.columns.get(name), (0, 1)):
+                raise ValueError(complaints.about(0, complaints.no_number(name)))
         is_judged = self._is_judged()
         if self.is_pair and is_judged and LABEL not in self._spellings.kept:
             self._require(tf.cast(self.batched(LABEL), tf.bool), complaints.JUDGED_PAIR)
@@ -302,6 +305,12 @@ class TensorLayouts:
         """Gives the weight 0 to all that is not trained on."""
         settings = self._settings
         self._require(self._any(messages), complaints.no_message(self.columns))
+        is_reply, texts = messages.role == "assistant", messages.content
+        follows_reply = indexing.previous(
+            is_reply & messages.in_prompt & ~messages.is_last(), False
+        )
+        is_copy = is_reply & ~messages.in_prompt & (texts == tf.concat([[""], texts], 0)[:-1])
+        messages.require(~(follows_reply & is_copy & (texts != "")), complaints.REPEATED_REPLY)
         train_on = "assistant" if self.is_pair else settings.train_on
         roles = ("assistant",) if isinstance(train_on, str) else train_on
         chosen = ~messages.in_prompt & messages.has_role(roles) | (train_on == "all")

@@ -31,6 +31,7 @@ from keras_collators.keys import (
 from keras_collators.layers.answers_collator import AnswersCollator
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.options import CollatorOptions
+from keras_collators.layers.segments import Segments
 from keras_collators.ops import branches, checks, dropping, rows
 from keras_collators.ops.pairing import Stretch
 
@@ -136,9 +137,10 @@ class RolloutCollator(AnswersCollator):
         )
         prompt, tail = segments.stretches
         self._require_prompts(prompt.length, tail.length)
+        each = Stretch(rows.splits(ids)[:-1] + tf.gather(tail.start - bounds[:-1], group), lengths)
+        self._refuse_echoes(segments, prompt, each, group)
         if not self.share_prompt:
-            offset = tf.gather(tail.start - bounds[:-1], group)
-            tail = Stretch(rows.splits(ids)[:-1] + offset, lengths)
+            tail = each
             kept = tf.where(lengths > 0, tf.gather(prompt.length, group), 0)
             prompt = Stretch(tf.gather(prompt.start, group), kept)
 
@@ -155,6 +157,26 @@ class RolloutCollator(AnswersCollator):
         most = rows.size(total, 0) * width
         is_answer = segments.join([prompt], [tail], padder.layout, width, most=most)
         return self._marks(batch, segments, is_answer)
+
+    def _refuse_echoes(
+        self, segments: Segments, prompt: Stretch, answers: Stretch, group: tf.Tensor
+    ) -> None:
+        """A model may repeat a text, but not from its BOS or first header, and in every sample."""
+        own = Stretch(tf.gather(prompt.start, group), tf.gather(prompt.length, group))
+        shared = segments.shared_start(own, answers, tf.minimum(own.length, answers.length))
+        count = rows.size(prompt.start, 0)
+        echoes, others = (
+            tf.math.unsorted_segment_sum(tf.cast(flags, tf.int32), group, count)
+            for flags in (shared == own.length, (shared < own.length) & (answers.length > 0))
+        )
+        first, listed = segments.sample([prompt])[0][:, :1], sorted(self.spec.special_token_ids)
+        is_marked = tf.reduce_any(first == tf.constant(listed, first.dtype, [len(listed)]), axis=1)
+        checks.require_each(
+            ~(is_marked & (prompt.length > 1) & (echoes > 0) & (others == 0)),
+            f"{_OWNER}: every answer of group {{}} begins with its prompt, as transformers' "
+            "`generate` returns them. Keep only the new tokens in `completion_ids`.",
+            tf.range(count),
+        )
 
     def _take_answers(self, reader: Reader, batch: Batch) -> tuple[tf.Tensor, rows.Rows]:
         """Where each group's answers begin, and the features of all answers, one in a row."""
@@ -222,7 +244,7 @@ class RolloutCollator(AnswersCollator):
         checks.require(
             tf.not_equal(rows.largest(sizes), 1),
             f"{_OWNER} got one answer for each prompt. An advantage compares the answers of a "
-            "group, so sample at least two.",
+            "group, so sample at least two, or filter out the groups of one, which teach nothing.",
         )
         known = tf.where(present, values, math.nan)
         return branches.advantages(known, group, count, self.scale_rewards)

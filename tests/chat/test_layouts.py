@@ -264,6 +264,12 @@ def test_answers_in_no_order_are_not_taken_for_ordered_ones(name, value):
     assert on_all_routes(layer_for(None, columns=columns | {name: None}), rows) == ordered
 
 
+def test_notes_on_the_sides_of_a_pair_are_dropped(layer):
+    pair = {"prompt": "Why?", "chosen": "A", "rejected": "B"}
+    notes = {"score_chosen": "8.0", "rejected_model": "m", "original_chosen": "B", "is_chosen": 1}
+    assert on_all_routes(layer, [pair | notes]) == on_all_routes(layer, [pair])
+
+
 def test_a_mapped_field_replaces_none_of_the_messages_own():
     layer, rows = layer_for(None, columns={"text": "content"}), [[U1, A1 | {"text": "Other"}]]
     with pytest.raises(ValueError, match="its own `content`"):
@@ -871,6 +877,14 @@ def test_a_bad_row_is_named_on_all_routes(layer, row, message):
         ([{"prompt": "Hi"}], "add_generation_prompt=True"),
         ([{"chosen": "a", "rejected": "b"}], "must be whole conversations"),
         ([{"prompt": "a", "chosen": "b", "rejected": "c", "label": 0}], "pair with a `label`"),
+        ([{"prompt": "a", "chosen": "b", "rejected": "c", "rejected2": "d"}], "`rejected2`"),
+        (
+            [{"prompt": "a", "chosen": "b", "rejected": "c", "hard_rejected": "d"}],
+            "`hard_rejected`",
+        ),
+        ([{"prompt": "a", "chosen": "b", "rejected": "c", "margin": "1.5"}], "`margin` is text"),
+        ([{"prompt": GOOD, "chosen": GOOD[1:], "rejected": BAD[1:]}], "message 2.* repeats the"),
+        ([{"chosen": json.dumps({"messages": GOOD}), "rejected": "b"}], "saved as text"),
         ([{"prompt": "a", "chosen": "b"}], "only one side.*`rejected`"),
         ([{"chosen": GOOD, "rejected": BAD}, {"messages": GOOD}], "pairs and chats are mixed"),
         (

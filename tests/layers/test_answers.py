@@ -185,6 +185,11 @@ def test_what_would_part_an_answer_from_its_score_is_refused():
             group | {"tool_mask": [[[1], [1, 1]]]},
         ),
         ("for each group", rollouts, group | {"loss_weights": [[1, 2]]}),
+        (
+            "group 0 begins with its prompt",
+            rollouts,
+            group | {"prompt_ids": [[1, 5]], "completion_ids": [[[1, 5, 6], [1, 5, 7, 8]]]},
+        ),
         ("Remove yours", rollouts, group | {"advantages": [[1, -1]]}),
         ("infinite", rollouts, group | {"rewards": [[1, np.inf]]}),
         ("at least two", rollouts, group | {"completion_ids": [[[6]]], "rewards": [[1]]}),
@@ -224,7 +229,7 @@ def test_a_chat_cut_before_its_replies_differ_loses_both():
     unknown = [{"role": "user", "content": "a"}, {"role": "chosen_gpt", "content": "b"}]
     tensors = {key: tf.constant([[m[key] for m in unknown]]) for key in unknown[0]}
     for given in (unknown, tensors):
-        with pytest.raises(ValueError, match="message 1 .*chosen_gpt.* has a role that neither"):
+        with pytest.raises(ValueError, match="message 1 .*chosen_gpt.* one side of a pair"):
             layer(given)
 
 
@@ -258,3 +263,9 @@ def test_a_cut_token_is_not_taken_for_the_prompts_of_the_same_id():
     batch = kc.PreferenceCollator(SPEC, max_length=3, truncation_side="left")(pair)
     report = kc.describe([batch], SPEC, "preference", source=[pair])
     assert (report.cut_targets, report.lost_targets) == (1, 0)
+
+
+@pytest.mark.parametrize(("prompt", "other"), [([1, 5], [7]), ([6, 5], [6, 5, 8])])
+def test_an_answer_may_repeat_its_prompt(prompt, other):
+    group = {"prompt_ids": [prompt], "completion_ids": [[[*prompt, 7], other]], "rewards": [[1, 0]]}
+    assert lists(kc.RolloutCollator(SPEC)(group))["labels"] == [[-100, -100, *prompt, 7, *other]]

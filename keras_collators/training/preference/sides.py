@@ -153,6 +153,8 @@ def _of_pairs(batch: Collated, task: str) -> dict[str, tf.Tensor]:
 
     def of_pair(key: str) -> tf.Tensor:
         """A pair's value, which packing has put on its tokens, in each of its cells."""
+        if batch.dense(key).dtype == tf.string:
+            raise TypeError(f"{batch.owner} got {key!r} as text. Convert it to numbers.")
         if is_shared and documents.are_marked(batch.batch):
             return tf.cast(batch.aligned(key, cells, "token"), tf.float32)
         values = tf.cast(batch.aligned(key, tf.zeros([size]), "pair"), tf.float32)

@@ -58,18 +58,6 @@ UNCLOSED_REASONING = (
     "end the reasoning with </think>, which lets it be scored as a bad reply. In a chat with no "
     "`label`, a `weight` of 0 leaves it out"
 )
-_AS_TEXT = "If it is meant as text, give it as the `content` of a message"
-# What is wrong with a bare string that fits each pattern.
-FORMATTED = {
-    names.PRINTED_MESSAGES: (
-        "is messages that were saved as text, as in a CSV, and would be trained on as such. Parse "
-        f"them, or save the data as JSON Lines or Parquet. {_AS_TEXT}"
-    ),
-    names.TEMPLATED: (
-        "begins or ends with a template's tag or header, so it would get a template twice. Remove "
-        f"those, and give each turn as a message. {_AS_TEXT}"
-    ),
-}
 STRINGS = (
     "is a list of strings, which doesn't say who speaks. Give it one string, or convert the row to "
     '`messages`, with each question as {"role": "user", "content": "Hi"} and then its reply with '

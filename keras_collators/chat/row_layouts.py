@@ -4,14 +4,13 @@ import contextlib
 import itertools
 import math
 import numbers
-import re
 import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_collators.chat import complaints, message_formats, row_images
+from keras_collators.chat import complaints, formatted_texts, message_formats, row_images
 from keras_collators.chat import spellings as names
 from keras_collators.chat.chat_arguments import ChatSettings
 from keras_collators.chat.conversation import IMAGE_MARKER, ChatRow, Message, Refusal, name_of
@@ -221,8 +220,8 @@ class RowReader:
         column = self._row.get(name, ())
         if role and isinstance(column, str | bytes):
             text = self._text(name)
-            if name in names.BARE_TEXTS and not self._settings.is_serving:
-                _refuse_formatted(name, _stripped(text))
+            if name in formatted_texts.COLUMNS and not self._settings.is_serving:
+                formatted_texts.refuse(name, _stripped(text))
             return [_said(role, text)]
         if isinstance(column, Mapping):
             column = [column]
@@ -346,14 +345,6 @@ def _tools(tools: Any, wraps: bool) -> list[Any]:
         is_bare = wraps and "function" not in tool
         found.append({"type": "function", "function": tool} if is_bare else tool)
     return found
-
-
-def _refuse_formatted(name: str, text: str) -> None:
-    # Python would seek a closing tag at every character, and only the ends matter.
-    text = text if text.startswith(("[", "{")) else f"{text[:50]} {text[-50:]}"
-    for pattern, problem in complaints.FORMATTED.items():
-        if re.fullmatch(pattern, text, re.ASCII):
-            raise Refusal(f"`{name}` {problem}")
 
 
 def _has_null_parameter(tool: Any) -> bool:

@@ -80,23 +80,6 @@ PLAIN_PART_FIELDS = (
 )
 # The content of these roles is a call, as JSON.
 CALL_ROLES = ("function_call", "tool_call")
-# A string in one of these columns is one message, and must not be a conversation already. The
-# patterns are for Python and for the graph alike.
-BARE_TEXTS = ("prompt", *ANSWERS)
-_ROLE = r"""["'](role|from)["']\s*:\s*["'](?i:system|user|assistant|human|gpt)["']"""
-_TEXT = r"""["'](content|value)["']\s*:"""
-_WRAPPER = r"""\{\s*["'](messages|conversations)["']\s*:\s*"""
-PRINTED_MESSAGES = rf"(?s)\s*({_WRAPPER})?(\[\s*)?\{{\s*({_ROLE}.*{_TEXT}|{_TEXT}.*{_ROLE}).*"
-_OPENING_TAG = (
-    r"<\|(im_start|begin_of_text|start_header_id|start|system|user)\|>|<\|turn>|<start_of_turn>"
-    r"|<bos>|(<s>\s*)?\[INST\]|<｜(begin▁of▁sentence|User)｜>"
-)
-_CLOSING_TAG = (
-    r"<\|(im_end|eot_id|end_of_text|endoftext|end|return|assistant)\|>|<turn\|>|<end_of_turn>"
-    r"|<eos>|</s>|\[/INST\]|<｜(end▁of▁sentence|Assistant)｜>"
-    r"|(\n|### )Assistant:|ASSISTANT:|### Response:"
-)
-TEMPLATED = rf"(?s)\s*({_OPENING_TAG}).*|.*({_CLOSING_TAG})\s*"
 # JSON text that holds nothing.
 NOTHING = ("", "[]", "{}", "null")
 

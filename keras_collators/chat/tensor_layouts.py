@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_collators.chat import complaints
+from keras_collators.chat import complaints, formatted_texts
 from keras_collators.chat import spellings as names
 from keras_collators.chat.chat_arguments import ChatSettings
 from keras_collators.chat.conversation import END_THINK, IMAGE_MARKER, THINK
@@ -352,8 +352,8 @@ class TensorLayouts:
         if not isinstance(self.columns[name], Mapping):
             role = {"prompt": "user", "system": "system"}.get(name, "assistant")
             texts = self._texts(name)
-            if name in names.BARE_TEXTS and not self._settings.is_serving:
-                for pattern, problem in complaints.FORMATTED.items():
+            if name in formatted_texts.COLUMNS and not self._settings.is_serving:
+                for pattern, problem in formatted_texts.PROBLEMS.items():
                     self._require(
                         ~tf.strings.regex_full_match(texts, pattern), f"`{name}` {problem}"
                     )

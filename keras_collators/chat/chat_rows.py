@@ -179,7 +179,9 @@ def _as_flag(column: str, value: Any, spellings: names.Spellings) -> Any:
 
 def _is_read(column: str, spellings: names.Spellings) -> bool:
     ours = spellings.of_row({column: True})
-    return bool(ours) and not any(map(spellings.is_unread_column, ours))
+    return bool(ours) and not any(
+        spellings.is_unread_column(name) or spellings.bears_on_order(name) for name in ours
+    )
 
 
 def _content(row: ChatRow) -> bytes:

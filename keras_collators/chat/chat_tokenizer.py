@@ -121,7 +121,8 @@ class ChatTokenizer(TensorLayer):
       the chosen calls are scored too. `rejected_messages` holds a whole conversation instead, as do
       Fireworks' `{"chosen": {"messages": [...]}, ...}`. `chosen_response` is `chosen`.
     - If `columns` maps a neutral name such as `response_a` to `chosen`, a column that may name the
-      winner, such as `label`, `winner` or `score`, is an error. So is any pair's false `label`.
+      winner, such as `label`, `winner` or `score`, is an error. In any pair, so is a false `label`,
+      and a `winner` or a `tie` which says that `chosen` did not win.
     - A pair's prompt ends where the first reply that differs starts, or earlier if the two tokenize
       differently. Beside whole conversations, a string in `prompt` must be a copy. `train_on`
       doesn't apply to pairs.

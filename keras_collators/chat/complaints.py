@@ -102,6 +102,13 @@ def unordered(columns: Sequence[str]) -> str:
     )
 
 
+def upset(name: str) -> str:
+    return (
+        f"its `{name}` says that `chosen` is not the better answer. Swap the two or drop the row, "
+        f'or pass columns={{"{name}": None}} to train on it as it is'
+    )
+
+
 def stray_image(name: str) -> str:
     return (
         f'its `{name}` looks like an image, and is not read. Pass columns={{"{name}": "images"}} '

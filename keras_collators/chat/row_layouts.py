@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import numbers
+import re
 import string
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -46,18 +47,14 @@ class RowReader:
         unread = filter(self._spellings.is_unread_column, self._row)
         if held := [name for name in unread if is_set(self._row[name])]:
             raise Refusal(f"it {names.unread(held[0], held)}")
-        deciding = filter(self._spellings.may_name_winner, self._row)
-        if held := [name for name in deciding if is_set(self._row[name])]:
-            raise Refusal(complaints.unordered(held))
         if not isinstance(self._row.get(LOSS_WEIGHTS, 1), numbers.Real | np.bool_):
             raise Refusal(complaints.ROW_WEIGHT)
         for name in names.KEPT:
             if isinstance(self._row.get(name), str | bytes):
                 raise Refusal(complaints.no_number(name))
-        is_pair = any(name in self._row for name in names.PAIR)
+        if is_pair := any(name in self._row for name in names.PAIR):
+            self._check_order()
         is_judged = self._is_judged()
-        if is_pair and is_judged and not self._row[LABEL] and LABEL not in self._spellings.kept:
-            raise Refusal(complaints.JUDGED_PAIR)
         sides = self._pair() if is_pair else [self._chat(is_judged)]
         is_weighted = any(parsed.is_weighted for side, _ in sides for parsed in side)
         conversations = [self._weighed(*side, is_pair) for side in sides]
@@ -80,6 +77,20 @@ class RowReader:
             is_weighted and not is_pair,
             is_judged,
         )
+
+    def _check_order(self) -> None:
+        """Refuses a pair whose other columns put in doubt that `chosen` is the better answer."""
+        deciding = filter(self._spellings.may_name_winner, self._row)
+        if held := [name for name in deciding if is_set(self._row[name])]:
+            raise Refusal(complaints.unordered(held))
+        for name, value in self._row.items():
+            pattern = self._spellings.upset_pattern(name)
+            if pattern and re.fullmatch(
+                pattern, str(message_formats.plain(value, notes=True)).lower()
+            ):
+                raise Refusal(complaints.upset(name))
+        if LABEL not in self._spellings.kept and self._is_judged() and not self._row[LABEL]:
+            raise Refusal(complaints.JUDGED_PAIR)
 
     def _is_judged(self) -> bool:
         label = message_formats.plain(self._row.get(LABEL), notes=True)

@@ -39,7 +39,7 @@ VERDICTS = (
     *(thumb + way for thumb in ("", "thumbs_", "thumbs-", "thumbs ") for way in ("up", "down")),
     *("upvote", "downvote", "like", "dislike", "liked", "disliked", "positive", "negative"),
     *("chosen", "rejected", "accepted", "accept", "reject", "desirable", "undesirable"),
-    *("correct", "incorrect", "wrong", "helpful", "unhelpful", "pass", "fail"),
+    *("correct", "incorrect", "wrong", "helpful", "unhelpful", "pass", "fail", "tie", "draw"),
 )
 # Columns that losses read, which stay without being named.
 KEPT = (LOSS_WEIGHTS, MARGIN, REF_CHOSEN_LOGPS, REF_REJECTED_LOGPS)
@@ -121,6 +121,9 @@ _DECIDING_COLUMN = re.compile(
     "(.*_)?(label|win|winner|prefer(red|ence)?|choice|chose|better|best|safer|verdict|judge?ment"
     r"|decision|vote|rank|ranking|score|rating|reward|result|selected)s?(_.*)?"
 )
+# Beside answers in any order, such a value under such a name says that `chosen` did not win.
+_OUTCOME_COLUMNS = ("winner", "preference", "preferred", "verdict", "tie", "is_tie", "tied")
+_UPSET = r"rejected|ties?|tie[ _(].*|draw|equal|same|both.*|neither"
 _SAID_COLUMN = re.compile(rf"(.*_)?(({_FAMILIES})s?){{1,3}}(_.*)?")
 _SIDE = re.compile("(^|_)(chosen|rejected)(?=_|$)")
 # A note about the data is told by its last word, which says what a thing is, as in `prompt_id`.
@@ -198,7 +201,7 @@ class Spellings:
             if name in self._noticed
             or self.is_said_column(name)
             or self.is_unread_column(name)
-            or self.may_name_winner(name)
+            or self.bears_on_order(name)
         }
 
     def of_message(self, message: Mapping[Any, Any]) -> dict[str, Any]:
@@ -239,6 +242,16 @@ class Spellings:
 
     def may_name_winner(self, name: str) -> bool:
         return self._is_unordered and name not in self.kept and _is_named(_DECIDING_COLUMN, name)
+
+    def upset_pattern(self, name: str) -> str | None:
+        """Fits the values, as lower-case text, by which a column denies that `chosen` has won."""
+        if name in self.kept or (snake := _snake(name)) not in _OUTCOME_COLUMNS:
+            return None
+        return r"true|yes|1(\.0*)?" if "tie" in snake else _UPSET
+
+    def bears_on_order(self, name: str) -> bool:
+        """Whether it is read only to check that a pair's answers are in order."""
+        return self.may_name_winner(name) or bool(self.upset_pattern(name))
 
     def is_unread_column(self, name: str) -> bool:
         if name in self.kept or name in self._noticed:

@@ -79,20 +79,15 @@ class TensorLayouts:
         for name in (unread := list(filter(self._spellings.is_unread_column, self.columns))):
             problem = f"ChatTokenizer: a row {names.unread(name, unread)}."
             checks.require(~holds_anything(self.columns[name]), problem)
-        for name in (deciding := list(filter(self._spellings.may_name_winner, self.columns))):
-            problem = complaints.unordered([name, *(own for own in deciding if own != name)])
-            checks.require(
-                ~holds_anything(self.columns[name]), f"ChatTokenizer got a pair, and {problem}."
-            )
         for weights in tf.nest.flatten(self._batched(self.columns.get(LOSS_WEIGHTS, ()))):
             if weights.shape.rank != 1 or weights.dtype == tf.string:
                 raise ValueError(complaints.about(0, complaints.ROW_WEIGHT))
         for name in names.KEPT:
             if holds_text(self.columns.get(name), (0, 1)):
                 raise ValueError(complaints.about(0, complaints.no_number(name)))
+        if self.is_pair:
+            self._check_order()
         is_judged = self._is_judged()
-        if self.is_pair and is_judged and LABEL not in self._spellings.kept:
-            self._require(tf.cast(self.batched(LABEL), tf.bool), complaints.JUDGED_PAIR)
         sides = self._pair() if self.is_pair else [self._chat(is_judged)]
         sides = [self._weighed(side) for side in sides]
         for side in sides if self._spellings.blind_roles else ():
@@ -106,6 +101,22 @@ class TensorLayouts:
 
     def batched(self, name: str) -> Any:
         return self._batched(self.columns[name]) if name in self.columns else None
+
+    def _check_order(self) -> None:
+        """Refuses a pair whose other columns put in doubt that `chosen` is the better answer."""
+        for name in (deciding := list(filter(self._spellings.may_name_winner, self.columns))):
+            problem = complaints.unordered([name, *(own for own in deciding if own != name)])
+            self._require(~is_set(self.batched(name)), problem)
+        for name in self.columns:
+            values = (
+                self.batched(name) if (pattern := self._spellings.upset_pattern(name)) else None
+            )
+            if isinstance(values, tf.Tensor) and values.shape.rank == 1:
+                texts = values if values.dtype == tf.string else tf.as_string(values)
+                is_upset = tf.strings.regex_full_match(tf.strings.lower(texts), pattern)
+                self._require(~is_upset, complaints.upset(name))
+        if LABEL not in self._spellings.kept and self._is_judged():
+            self._require(tf.cast(self.batched(LABEL), tf.bool), complaints.JUDGED_PAIR)
 
     def _is_judged(self) -> bool:
         label = self.columns.get(LABEL)

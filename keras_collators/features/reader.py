@@ -10,6 +10,7 @@ from keras_collators.features.batch import Batch
 from keras_collators.features.table import Role
 from keras_collators.keys import (
     ATTENTION_MASK,
+    COMPLETIONS,
     DOCUMENT_IDS,
     HEADER_LENGTH,
     INPUT_IDS,
@@ -96,6 +97,8 @@ class Reader:
     def need(self, features: Mapping[str, Feature], key: str) -> Feature:
         if key not in features:
             fix = "Tokenize the text first" if key.endswith("_ids") else "Add it"
+            if key.endswith("_ids") and COMPLETIONS in features:
+                fix = "Give the ids that were sampled, as kc.generate does with return_dict=True"
             if key == PROMPT_IDS and HEADER_LENGTH in features:
                 fix = "For replies that each have a `label`, use UnpairedPreferenceCollator"
             raise ValueError(

@@ -16,6 +16,9 @@ from keras_collators.keys import (
     INPUT_IDS,
     LABELS,
     POSITION_IDS,
+    REF_CHOSEN_LOGPS,
+    REF_LOGPS,
+    REF_REJECTED_LOGPS,
 )
 from keras_collators.layers.collation import Outputs
 from keras_collators.layers.collator import Collator
@@ -23,6 +26,8 @@ from keras_collators.layers.options import CollatorOptions
 from keras_collators.layers.segments import Segments
 from keras_collators.ops import branches, checks, labels, padding, pairing, rows
 from keras_collators.ops.pairing import Stretch
+
+_REFERENCE_TOTALS = {REF_CHOSEN_LOGPS, REF_REJECTED_LOGPS, REF_LOGPS}
 
 
 class AnswersCollator(Collator):
@@ -80,6 +85,14 @@ class AnswersCollator(Collator):
         else:
             needed = tf.maximum(first.length, second.length)
             lengths = tf.concat([prompt.length + first.length, prompt.length + second.length], 0)
+        if limit and self.share_prompt and batch.keys() & _REFERENCE_TOTALS:
+            checks.require(
+                rows.largest(lengths) <= limit,
+                f"{type(self).__name__} would cut a row of {{}} tokens to max_length={limit}, "
+                "which with share_prompt=True counts both answers, so the reference's scores would "
+                "be of other tokens. Raise it, or remove them and call kc.add_reference_log_probs.",
+                rows.largest(lengths),
+            )
         width = padder.width(lengths, segments.longest(lengths, texts))
         if limit and self.truncation_side == "left":
             # Both answers must follow one prompt, and it keeps at least its last token.

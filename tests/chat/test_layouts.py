@@ -267,6 +267,7 @@ def test_answers_in_no_order_are_not_taken_for_ordered_ones(name, value):
 def test_notes_on_the_sides_of_a_pair_are_dropped(layer):
     pair = {"prompt": "Why?", "chosen": "A", "rejected": "B"}
     notes = {"score_chosen": "8.0", "rejected_model": "m", "original_chosen": "B", "is_chosen": 1}
+    notes |= {"winner": "model_b", "tie": False}
     assert on_all_routes(layer, [pair | notes]) == on_all_routes(layer, [pair])
 
 
@@ -885,6 +886,8 @@ def test_a_bad_row_is_named_on_all_routes(layer, row, message):
         ([{"prompt": "a", "chosen": "b", "rejected": "c", "margin": "1.5"}], "`margin` is text"),
         ([{"prompt": GOOD, "chosen": GOOD[1:], "rejected": BAD[1:]}], "message 2.* repeats the"),
         ([{"chosen": json.dumps({"messages": GOOD}), "rejected": "b"}], "saved as text"),
+        ([{"prompt": "a", "chosen": "b", "rejected": "c", "winner": "Tie (bothbad)"}], "not the b"),
+        ([{"prompt": "a", "chosen": "b", "rejected": "c", "is_tie": True}], "not the better"),
         ([{"prompt": "a", "chosen": "b"}], "only one side.*`rejected`"),
         ([{"chosen": GOOD, "rejected": BAD}, {"messages": GOOD}], "pairs and chats are mixed"),
         (

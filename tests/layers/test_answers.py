@@ -190,6 +190,12 @@ def test_what_would_part_an_answer_from_its_score_is_refused():
             rollouts,
             group | {"prompt_ids": [[1, 5]], "completion_ids": [[[1, 5, 6], [1, 5, 7, 8]]]},
         ),
+        (
+            "scores would be of other tokens",
+            kc.PreferenceCollator(SPEC, share_prompt=True, max_length=3),
+            {"prompt_ids": [[5]], "chosen_ids": [[6, 7]], "rejected_ids": [[8]]}
+            | {"ref_chosen_logps": [-2.0], "ref_rejected_logps": [-1.0]},
+        ),
         ("Remove yours", rollouts, group | {"advantages": [[1, -1]]}),
         ("infinite", rollouts, group | {"rewards": [[1, np.inf]]}),
         ("at least two", rollouts, group | {"completion_ids": [[[6]]], "rewards": [[1]]}),

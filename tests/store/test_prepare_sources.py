@@ -131,7 +131,7 @@ BAD = {
     41: ({"text": 7, "label": 1}, "where a string belongs"),
     90: ('{"text": "\udcff", "label": 1}', "not UTF-8"),
     91: ('{"text": "\\ud800", "label": 1}', "half of a character"),
-    120: ({"text": "a"}, "most rows have `text`, with `label` as a number"),
+    120: ({"text": "a"}, "it has no `label`, and most rows do"),
     150: ({"text": "a", "label": "good"}, "`label` as a string"),
     151: ({"text": "a", "label": 2**70}, "fit int64"),
     152: ({"text": "a", "text_pair": "b", "label": 1}, "`text` and `text_pair`"),

@@ -101,7 +101,7 @@ class JsonFile(BlockFile):
             fix = f"header= names {len(header)}" if header else "their names need header=[...]"
             raise ValueError(
                 f"has a row that is a list of {len(row)} values, but {fix}. A list of messages "
-                "needs header=['messages']."
+                "needs header=['messages'], and each as an object with a role and a content."
             )
         return self._object(list(zip(header, row, strict=True)))
 

@@ -67,6 +67,8 @@ class Joining:
             for form in (form for form in part.groups if not self._fits(form)):
                 cause = f"it has {form}, where most rows have {self._form}. Make them alike"
                 if form.layout == self._form.layout:
+                    if lacked := sorted(dict(self._form.shapes).keys() - dict(form.shapes).keys()):
+                        cause = f"it has no `{lacked[0]}`, and most rows do. Give it one"
                     cause += ", or leave the column out with `columns`"
                 causes |= dict.fromkeys(part.sources(form)[0].tolist(), cause)
             places: Any = part.places() if causes else []

@@ -15,7 +15,9 @@ from keras_collators.base_layer import TensorLayer
 from keras_collators.chat import (
     chat_arguments,
     complaints,
+    formatted_texts,
     image_vectors,
+    message_formats,
     python_input,
     row_layouts,
     token_rows,
@@ -120,8 +122,8 @@ class ChatTokenizer(TensorLayer):
     - In ms-swift's pairs, `rejected_response` stands for all that follows the last user message, so
       the chosen calls are scored too. `rejected_messages` holds a whole conversation instead, as do
       Fireworks' `{"chosen": {"messages": [...]}, ...}`. `chosen_response` is `chosen`.
-    - If `columns` maps a neutral name such as `response_a` to `chosen`, a column that may name the
-      winner, such as `label`, `winner` or `score`, is an error. In any pair, so is a false `label`,
+    - If `columns` maps a neutral name such as `response_a` to `chosen`, any other column may name
+      the winner, and is an error until it is mapped or kept. In any pair, so is a false `label`,
       and a `winner` or a `tie` which says that `chosen` did not win.
     - A pair's prompt ends where the first reply that differs starts, or earlier if the two tokenize
       differently. Beside whole conversations, a string in `prompt` must be a copy. `train_on`
@@ -321,6 +323,16 @@ class ChatTokenizer(TensorLayer):
         given = python_input.to_rows(rows, self._routes.spellings, self.keep_columns)
         parsed, _ = python_input.parse(given, self._routes.spellings, self._routes.settings)
         return {number: row.conversations[0][-1].role for number, row in parsed.items()}
+
+    def check_prompts(self, rows: Any) -> None:
+        """Refuses, as in training, each string in `prompt` that is a conversation already."""
+        spellings = self._routes.spellings
+        for number, row in enumerate(python_input.to_rows(rows, spellings, ()).rows):
+            if isinstance(prompt := spellings.of_row(row).get("prompt"), str | bytes):
+                try:
+                    formatted_texts.refuse("prompt", message_formats.to_text(prompt).strip())
+                except Refusal as refusal:
+                    raise ValueError(complaints.about(number, refusal)) from None
 
     def row_encoder(self, columns: Any = None) -> ChatRowEncoder:
         """This layer as `kc.data.prepare` uses it, with that function's `columns`."""

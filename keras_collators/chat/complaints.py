@@ -96,9 +96,9 @@ def one_side(missing: str) -> str:
 def unordered(columns: Sequence[str]) -> str:
     ignored = ", ".join(f'"{name}": None' for name in columns)
     return (
-        f"its `{columns[0]}` may say which answer is the better, and `columns` takes the same one "
-        "for `chosen` in every row. Put each row's better answer in `chosen`, and leave out ties. "
-        f"If they are in order already, add {{{ignored}}} to `columns`"
+        f"one of its columns {list(columns)} may say which answer is the better, and `columns` "
+        "takes the same one for `chosen` in every row. Put each row's better answer in `chosen`, "
+        f"and leave out ties. If they are in order already, add {{{ignored}}} to `columns`"
     )
 
 

@@ -114,13 +114,8 @@ _UNREAD_COLUMN = re.compile(
 _PICTURE_COLUMN = re.compile(
     "(.*_)?(img|pic|picture|photo|screenshot|frame|jpe?g|png)s?(_.*)?|file_?name|objects|b?box(es)?"
 )
-# A column that is mapped to `chosen` under a name with none of these words may hold either answer,
-# and a column of the second kind may then say which.
+# A column that is mapped to `chosen` under a name with none of these words may hold either answer.
 _PREFERRED = re.compile("chosen|accept|prefer|better|best|good|win|pos|correct|gold")
-_DECIDING_COLUMN = re.compile(
-    "(.*_)?(label|win|winner|prefer(red|ence)?|choice|chose|better|best|safer|verdict|judge?ment"
-    r"|decision|vote|rank|ranking|score|rating|reward|result|selected)s?(_.*)?"
-)
 # Beside answers in any order, such a value under such a name says that `chosen` did not win.
 _OUTCOME_COLUMNS = ("winner", "preference", "preferred", "verdict", "tie", "is_tie", "tied")
 _UPSET = r"rejected|ties?|tie[ _(].*|draw|equal|same|both.*|neither"
@@ -241,7 +236,9 @@ class Spellings:
         return bool(sides) and not _is_named(_NOTE, rest.strip("_"))
 
     def may_name_winner(self, name: str) -> bool:
-        return self._is_unordered and name not in self.kept and _is_named(_DECIDING_COLUMN, name)
+        """Beside answers in no order, any column may: votes go by names such as `annotator1`."""
+        is_open = name == LABEL or name not in self._noticed
+        return self._is_unordered and is_open and name not in self.kept
 
     def upset_pattern(self, name: str) -> str | None:
         """Fits the values, as lower-case text, by which a column denies that `chosen` has won."""

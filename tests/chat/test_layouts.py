@@ -252,7 +252,7 @@ def test_a_mapped_column_replaces_none_of_the_rows_own(columns, row, own):
     assert on_all_routes(layer_for(None, columns=columns | {own: None}), rows) == expected
 
 
-@pytest.mark.parametrize(("name", "value"), [("label", "B>A"), ("label", 1), ("Winner", "b")])
+@pytest.mark.parametrize(("name", "value"), [("label", "B>A"), ("label", 1), ("annotator1", 2)])
 def test_answers_in_no_order_are_not_taken_for_ordered_ones(name, value):
     rows = [{"prompt": "Why?", "reply_a": "A", "reply_b": "B", name: value}]
     columns = {"reply_a": "chosen", "reply_b": "rejected"}

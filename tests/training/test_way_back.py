@@ -73,6 +73,11 @@ def test_a_saved_folder_gives_the_trained_replies(tuned, tokenizer, tmp_path):
     assert kc.generate(lm, loaded, [chat("sky"), *rows[:1]], max_new_tokens=9)[0] == "blue"
     with pytest.raises(ValueError, match="conversation 1 ends with a reply"):
         kc.generate(lm, loaded, ["sky", {"prompt": "sky", "completion": "blue"}])
+    templated = ["sky", "<|im_start|>user\nsky"]
+    assert len(kc.generate(lm, loaded, templated, max_new_tokens=1)) == 2
+    for prompts in (templated, {"prompt": tf.constant(templated)}):
+        with pytest.raises(ValueError, match="conversation 1: `prompt` .* template twice"):
+            kc.generate(lm, loaded, prompts, return_dict=True)
     assert lm.sampler is sampler and lm.generate_function is None
 
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)

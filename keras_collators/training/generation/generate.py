@@ -48,6 +48,7 @@ def generate(
         return_dict: Returns what `RolloutCollator` takes, but for the rewards: `prompt_ids`, and
             with a list for each conversation the texts `completions`, their `completion_ids`,
             which end with the stop token if one came, and `old_per_token_logps` at temperature 1.
+            As in other training data, a prompt's string may then not be a conversation already.
 
     >>> import keras_hub
     >>> tokenizer = kc.Tokenizer.from_vocabulary(["hi", "[UNK]", "[CLS]", "[SEP]"])
@@ -85,7 +86,7 @@ def generate(
         )
     continuer, texts = continuer_for(model, sampling), prompts_for(tokenizer)
     is_empty = isinstance(conversations, list | tuple) and not conversations
-    distinct, images = ([], None) if is_empty else texts.encode(conversations, tools)
+    distinct, images = ([], None) if is_empty else texts.encode(conversations, tools, return_dict)
     if check.flag("return_dict", return_dict) and images:
         raise ValueError("generate: `return_dict` gives rollouts of text, and these have images.")
     images = images and images.take([at // size for at in range(size * len(distinct))])

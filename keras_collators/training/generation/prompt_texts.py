@@ -47,7 +47,7 @@ class PlainPrompts:
         eos = tokenizer.spec.eos_token_id
         self.stops = [] if eos is None else [eos]
 
-    def encode(self, texts: Any, tools: Any) -> Encoded:
+    def encode(self, texts: Any, tools: Any, is_trained: bool) -> Encoded:
         texts = [texts] if isinstance(texts, str) else texts
         is_list = isinstance(texts, Sequence | np.ndarray)
         if tools is not None or not is_list or not all(isinstance(x, str) for x in texts):
@@ -106,11 +106,13 @@ class ChatPrompts(PlainPrompts):
         }
         self.stops = sorted({*self.stops, *stops})
 
-    def encode(self, conversations: Any, tools: Any) -> Encoded:
+    def encode(self, conversations: Any, tools: Any, is_trained: bool) -> Encoded:
         if isinstance(conversations, list | tuple):
             forms = {isinstance(each, str) - isinstance(each, Mapping) for each in conversations}
             conversations = list(map(_as_row, conversations)) if len(forms) > 1 else conversations
         features = self._layer.render(conversations, tools=tools)
+        if is_trained:
+            self._layer.check_prompts(conversations)
         if not self._layer.continue_final_message:
             for number, role in self._layer.last_roles(conversations).items():
                 if role == "assistant":

@@ -268,7 +268,8 @@ def _of_answers(name: str, feature: rows.Feature, groups: tf.Tensor, rank: int) 
     """A feature of `[groups, answers, ...]` with the answers of all groups in one list."""
     problem = f"{_OWNER} needs `{name}` for each {'answer' if rank == 2 else 'token'} of each group"
     if feature.shape.rank != rank:
-        raise ValueError(f"{problem}, as `completion_ids` has them, and got shape {feature.shape}.")
+        axes = "[groups, answers]" if rank == 2 else "[groups, answers, tokens]"
+        raise ValueError(f"{problem}, one number in {axes}, and got shape {feature.shape}.")
     feature = rows.as_ragged(feature)
     checked = checks.require(
         alignment.same(groups, feature.row_splits),

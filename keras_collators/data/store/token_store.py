@@ -109,9 +109,10 @@ class TokenStore:
         if not (len(rest) and len(held)):
             raise ValueError(
                 f"split: a share of {share} takes {len(held):,} of these {len(self):,} examples, "
-                "which leaves one side empty. Equal rows stay together, as do the pairs of one "
-                "prompt. Give another share, or "
-                'more rows: a text file is one, unless prepare has documents="paragraph" or "line".'
+                "which leaves one side empty. Each row falls on a side by chance, and with it "
+                "equal rows and the other pairs of its prompt. Give a larger share, another "
+                "`seed`, or more rows: a text file is one, unless prepare has "
+                'documents="paragraph" or "line".'
             )
         return rest, held
 

@@ -32,9 +32,13 @@ PROBLEMS = {
         f"those, and give each turn as a message. {_AS_TEXT}"
     ),
 }
+# One of the patterns can fit only a text that begins or ends so.
+_FIRSTS, _LASTS = ("[", "{", "<"), (">", "]", ":")
 
 
 def refuse(column: str, stripped: str) -> None:
+    if not stripped.startswith(_FIRSTS) and not stripped.endswith(_LASTS):
+        return
     # Python would seek a closing tag at every character, and only the ends matter.
     text = stripped if stripped.startswith(("[", "{")) else f"{stripped[:50]} {stripped[-50:]}"
     for pattern, problem in PROBLEMS.items():

@@ -115,7 +115,7 @@ _PICTURE_COLUMN = re.compile(
     "(.*_)?(img|pic|picture|photo|screenshot|frame|jpe?g|png)s?(_.*)?|file_?name|objects|b?box(es)?"
 )
 # A column that is mapped to `chosen` under a name with none of these words may hold either answer.
-_PREFERRED = re.compile("chosen|accept|prefer|better|best|good|win|pos|correct|gold")
+_PREFERRED = re.compile("(^|_)(chosen|accept|prefer|better|best|good|win|pos(?!t)|correct|gold)")
 # Beside answers in any order, such a value under such a name says that `chosen` did not win.
 _OUTCOME_COLUMNS = ("winner", "preference", "preferred", "verdict", "tie", "is_tie", "tied")
 _UPSET = r"rejected|ties?|tie[ _(].*|draw|equal|same|both.*|neither"
@@ -181,7 +181,7 @@ class Spellings:
             n.lower(): self.roles[meant] for n, meant in columns.items() if meant in ROLES
         }
         sides = [name for name, meant in columns.items() if meant == "chosen"]
-        self._is_unordered = not all(_PREFERRED.search(name.lower()) for name in sides)
+        self._is_unordered = not all(_PREFERRED.search(_snake(name)) for name in sides)
         self.users = ("user", self.roles["human"])
         self.known_roles = {*self.roles.values(), *self._quoted}
 

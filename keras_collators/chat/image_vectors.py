@@ -8,7 +8,12 @@ import tensorflow as tf
 from keras_collators.chat import complaints, row_images
 from keras_collators.chat.conversation import IMAGE_MARKER
 from keras_collators.chat.image_tokens import ChatImages
-from keras_collators.chat.message_vectors import MessageVectors, as_ragged, holds_anything
+from keras_collators.chat.message_vectors import (
+    MessageVectors,
+    as_ragged,
+    holds_anything,
+    marks_image,
+)
 from keras_collators.chat.spellings import Spellings
 from keras_collators.media import image_values
 from keras_collators.media.image_values import BYTES, PATH
@@ -26,7 +31,7 @@ def attached(
     """`lengths` are the conversations', a pair's rejected ones last. Columns are batched."""
     count = tf.size(lengths)
     chat, row = indexing.repeat(tf.range(count), lengths), tf.range(count) % tf.maximum(rows, 1)
-    is_thought = tf.strings.regex_full_match(messages.thought, rf"\C*{IMAGE_MARKER}\C*")
+    is_thought = marks_image(messages.thought)
     _require(
         indexing.scatter(chat, tf.cast(is_thought, tf.int32), count) == 0,
         row,
@@ -45,7 +50,7 @@ def attached(
     if not prepends:
         return messages, images
 
-    is_marked = tf.strings.regex_full_match(messages.content, rf"\C*{IMAGE_MARKER}\C*")
+    is_marked = marks_image(messages.content)
     is_bare = indexing.scatter(chat, tf.cast(is_marked, tf.int32), count) == 0
     is_placed = tf.gather(is_bare & (images.counts > 0), chat) & (messages.role == "user")
     is_foreign = tf.strings.regex_full_match(messages.content, row_images.LIKE_A_MARKER)

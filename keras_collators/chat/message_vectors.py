@@ -134,6 +134,10 @@ def is_set(values: Any) -> tf.Tensor:
     return tf.reduce_any(flags, list(range(1, values.shape.rank)))
 
 
+def marks_image(texts: tf.Tensor) -> tf.Tensor:
+    return tf.strings.regex_full_match(texts, rf"\C*{IMAGE_MARKER}\C*")
+
+
 def holds_anything(column: Any) -> tf.Tensor:
     leaves = (getattr(leaf, "flat_values", leaf) for leaf in tf.nest.flatten(column))
     return tf.reduce_any([tf.reduce_any(is_set(tf.reshape(leaf, [-1]))) for leaf in leaves])

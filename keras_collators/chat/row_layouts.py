@@ -55,6 +55,8 @@ class RowReader:
         if is_pair := any(name in self._row for name in names.PAIR):
             self._check_order()
         is_judged = self._is_judged()
+        if is_pair and is_judged and LABEL not in self._spellings.kept and not self._row[LABEL]:
+            raise Refusal(complaints.JUDGED_PAIR)
         sides = self._pair() if is_pair else [self._chat(is_judged)]
         is_weighted = any(parsed.is_weighted for side, _ in sides for parsed in side)
         conversations = [self._weighed(*side, is_pair) for side in sides]
@@ -89,8 +91,6 @@ class RowReader:
                 pattern, str(message_formats.plain(value, notes=True)).lower()
             ):
                 raise Refusal(complaints.upset(name))
-        if LABEL not in self._spellings.kept and self._is_judged() and not self._row[LABEL]:
-            raise Refusal(complaints.JUDGED_PAIR)
 
     def _is_judged(self) -> bool:
         label = message_formats.plain(self._row.get(LABEL), notes=True)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_collators.chat import complaints, formatted_texts
 from keras_collators.chat import spellings as names
 from keras_collators.chat.chat_arguments import ChatSettings
-from keras_collators.chat.conversation import END_THINK, IMAGE_MARKER, THINK
+from keras_collators.chat.conversation import END_THINK, THINK
 from keras_collators.chat.message_vectors import (
     MessageVectors,
     ReadIn,
@@ -19,6 +19,7 @@ from keras_collators.chat.message_vectors import (
     holds_anything,
     holds_text,
     is_set,
+    marks_image,
     one_a_row,
 )
 from keras_collators.chat.spellings import Spellings
@@ -88,10 +89,12 @@ class TensorLayouts:
         if self.is_pair:
             self._check_order()
         is_judged = self._is_judged()
+        if self.is_pair and is_judged and LABEL not in self._spellings.kept:
+            self._require(tf.cast(self.batched(LABEL), tf.bool), complaints.JUDGED_PAIR)
         sides = self._pair() if self.is_pair else [self._chat(is_judged)]
         sides = [self._weighed(side) for side in sides]
         for side in sides if self._spellings.blind_roles else ():
-            shows = tf.strings.regex_full_match(side.content, rf"\C*{IMAGE_MARKER}\C*")
+            shows = marks_image(side.content)
             side.require(
                 ~(shows & side.has_role(self._spellings.blind_roles)), complaints.BLIND_ROLE
             )
@@ -115,8 +118,6 @@ class TensorLayouts:
                 texts = values if values.dtype == tf.string else tf.as_string(values)
                 is_upset = tf.strings.regex_full_match(tf.strings.lower(texts), pattern)
                 self._require(~is_upset, complaints.upset(name))
-        if LABEL not in self._spellings.kept and self._is_judged():
-            self._require(tf.cast(self.batched(LABEL), tf.bool), complaints.JUDGED_PAIR)
 
     def _is_judged(self) -> bool:
         label = self.columns.get(LABEL)
@@ -320,7 +321,7 @@ class TensorLayouts:
         follows_reply = indexing.previous(
             is_reply & messages.in_prompt & ~messages.is_last(), False
         )
-        is_copy = is_reply & ~messages.in_prompt & (texts == tf.concat([[""], texts], 0)[:-1])
+        is_copy = is_reply & ~messages.in_prompt & (texts == indexing.previous(texts, ""))
         messages.require(~(follows_reply & is_copy & (texts != "")), complaints.REPEATED_REPLY)
         train_on = "assistant" if self.is_pair else settings.train_on
         roles = ("assistant",) if isinstance(train_on, str) else train_on

@@ -34,6 +34,7 @@ from keras_collators.layers.options import CollatorOptions
 from keras_collators.layers.segments import Segments
 from keras_collators.ops import branches, checks, dropping, rows
 from keras_collators.ops.pairing import Stretch
+from keras_collators.ops.vocabulary import among
 
 _OWNER = "RolloutCollator"
 _SCORES = (OLD_PER_TOKEN_LOGPS, REF_PER_TOKEN_LOGPS)
@@ -169,8 +170,7 @@ class RolloutCollator(AnswersCollator):
             tf.math.unsorted_segment_sum(tf.cast(flags, tf.int32), group, count)
             for flags in (shared == own.length, (shared < own.length) & (answers.length > 0))
         )
-        first, listed = segments.sample([prompt])[0][:, :1], sorted(self.spec.special_token_ids)
-        is_marked = tf.reduce_any(first == tf.constant(listed, first.dtype, [len(listed)]), axis=1)
+        is_marked = among(segments.sample([prompt])[0][:, 0], self.spec.special_token_ids)
         checks.require_each(
             ~(is_marked & (prompt.length > 1) & (echoes > 0) & (others == 0)),
             f"{_OWNER}: every answer of group {{}} begins with its prompt, as transformers' "
@@ -214,20 +214,18 @@ class RolloutCollator(AnswersCollator):
     def _without_filler(self, answers: rows.Rows) -> rows.Rows:
         """Sampling ends at a stop token, and libraries fill the rest with the pad id or EOS."""
         ids, pad, eos = answers[INPUT_IDS], self.spec.pad_token_id, self.spec.eos_token_id
-
-        def is_among(wanted: Sequence[int | None]) -> tf.Tensor:
-            known = [token for token in wanted if token is not None]
-            listed = tf.constant(known, ids.dtype, [len(known)])
-            return tf.reduce_any(tf.equal(ids.values[:, tf.newaxis], listed), axis=1)
-
-        has_stopped = rows.previous(is_among(self._stop_ids), False) & ~rows.firsts(ids)
-        filler = is_among([eos, pad]) & has_stopped | is_among([pad] * (pad not in self._stop_ids))
+        stops = self._stop_ids
+        has_stopped = rows.previous(among(ids.values, stops), False) & ~rows.firsts(ids)
+        filler = (
+            among(ids.values, [token for token in (eos, pad) if token is not None]) & has_stopped
+        )
+        if pad is not None and pad not in stops:
+            filler |= tf.equal(ids.values, pad)
         return dropping.keep(answers, dropping.trimmed(ids.with_values(~filler), ["right"]).values)
 
     def _ends(self, ids: tf.RaggedTensor) -> tf.Tensor:
-        stops = tf.constant(sorted(self.eos_token_ids or self.spec.special_token_ids), ids.dtype)
         last = rows.take(ids, rows.lengths(ids)[:, tf.newaxis] - 1, -1)
-        return tf.reduce_any(tf.equal(last, stops), axis=1)
+        return among(last[:, 0], self.eos_token_ids or self.spec.special_token_ids)
 
     def _advantages(
         self, rewards: rows.Feature, groups: tf.Tensor, group: tf.Tensor, present: tf.Tensor

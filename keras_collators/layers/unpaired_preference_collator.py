@@ -145,7 +145,7 @@ def _prompt_lengths(batch: Batch, is_declared: bool) -> tf.Tensor:
     counted = (labels.causal(flat, None) >= 0) & (row < rows.size(lengths, 0))
     owners, count = tf.where(counted, row, -1), rows.size(lengths, 0)
     if not is_declared:
-        opens = tf.cast((place == 0) | ~tf.pad(counted, [[1, 0]])[:-1], tf.int32)
+        opens = tf.cast((place == 0) | ~rows.previous(counted, False), tf.int32)
         checks.require_each(
             tf.math.unsorted_segment_sum(opens, owners, count) < 2,
             f"{_OWNER}: the mask of example {{}} covers several replies, and its `label` would "

@@ -218,7 +218,7 @@ def test_a_template_may_not_swap_images():
     question, reply = said("q", "before<image>")
     result = {"role": "tool", "tool_call_id": "1", "content": "result<image>"}
     messages = [question, reply | {"tool_calls": [call]}, result, said("q", "cat")[1]]
-    with pytest.raises(ValueError, match="images in another order|moves or drops"):
+    with pytest.raises(ValueError, match="message 2 .* moves or drops in this role"):
         chat("gemma4").render({"messages": messages, "images": [WIDE, TALL]})
 
 

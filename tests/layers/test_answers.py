@@ -235,7 +235,8 @@ def test_a_chat_cut_before_its_replies_differ_loses_both():
     unknown = [{"role": "user", "content": "a"}, {"role": "chosen_gpt", "content": "b"}]
     tensors = {key: tf.constant([[m[key] for m in unknown]]) for key in unknown[0]}
     for given in (unknown, tensors):
-        with pytest.raises(ValueError, match="message 1 .*chosen_gpt.* one side of a pair"):
+        message = "message 1 .*chosen_gpt.* has a role that neither.* one side of a pair"
+        with pytest.raises(ValueError, match=message):
             layer(given)
 
 

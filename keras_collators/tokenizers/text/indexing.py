@@ -19,7 +19,7 @@ def take(values: tf.Tensor | np.ndarray, at: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.GatherNd(params=values, indices=tf.expand_dims(at, -1))
 
 
-def previous(values: tf.Tensor, fill: int) -> tf.Tensor:
+def previous(values: tf.Tensor, fill: int | str) -> tf.Tensor:
     """Each element's left neighbour."""
     return tf.concat([tf.constant([fill], values.dtype), values], 0)[:-1]
 
